@@ -95,9 +95,9 @@ class Adversary(ABC):
         """The dual. Its `saddle` gives the expected loss under an admissible distribution (or a
         limit of them): a convex function of `arguments` that is nowhere above the worst case."""
 
-    def as_smooth_ball(self, arguments: Arguments) -> tuple[Any, cp.Expression, Array] | None:
-        """A twice differentiable divergence, a convex vector and its probabilities, if the worst
-        case is that of the vector over that ball, minimised over any new variables in it."""
+    def outlined(self, arguments: Arguments) -> tuple[Any, cp.Expression, Array] | None:
+        """A `Reweighting.outline`, a convex vector and its probabilities, if the worst case is
+        that of the vector over that set, minimised over any new variables in it."""
         return None
 
     def entries(self) -> int:

@@ -8,7 +8,7 @@ import cvxpy as cp
 import numpy as np
 
 from drocvx.ambiguity.reformulation import Epigraph, Reformulation
-from drocvx.ambiguity.reweighting.base import Reweighting
+from drocvx.ambiguity.reweighting.base import RatioBox, Reweighting
 from drocvx.ambiguity.reweighting.roots import crossing
 from drocvx.errors import InputError
 from drocvx.validation import Array, as_affine, as_weights
@@ -42,6 +42,10 @@ class Ball(Reweighting):
         return frozenset()
 
     @property
+    def _box(self) -> RatioBox | None:
+        return None
+
+    @property
     def _rounding(self) -> float:
         """How much rounding errors in t can add to a distance near the budget."""
         return 1e-13
@@ -59,6 +63,12 @@ class Ball(Reweighting):
         if rest == 0:
             return True
         return self.distance(np.array([1 / mass, 0]), np.array([mass, rest])) <= self.budget
+
+    def outline(self, p: Array) -> Any:
+        box, least = self._box, p.min()
+        if box is None:
+            return super().outline(p)
+        return None if self._is_point or self.reaches(least, 1 - least) else box
 
     def contains(self, q: Array, p: Array) -> bool:
         return bool(self.distance(q / p, p) <= self.budget * (1 + 1e-9) + self._rounding)

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import cvxpy as cp
 import numpy as np
@@ -28,6 +28,14 @@ class Response:
     weights: Array
     multipliers: dict[str, float] = field(default_factory=dict)
     price: float | None = None
+
+
+class RatioBox(NamedTuple):
+    """The q with `low <= q/p <= high`, but for a `free` mass that may go anywhere."""
+
+    low: float
+    high: float
+    free: float = 0.0
 
 
 class Reweighting(AmbiguitySet):
@@ -73,10 +81,14 @@ class Reweighting(AmbiguitySet):
         """The same set as the ball of a twice differentiable divergence, if it is one."""
         return None
 
-    def smooth_form(self, w: cp.Expression, p: Array) -> tuple[Any, cp.Expression, Array] | None:
-        """As `Adversary.as_smooth_ball`, for the losses w."""
+    def outline(self, p: Array) -> "Divergence | RatioBox | None":
+        """The set as a smooth ball or a box with an interior, which need no conic dual."""
         ball = self.as_divergence()
-        return (ball, w, p) if ball is not None and 0 < ball.radius < math.inf else None
+        return ball if ball is not None and 0 < ball.radius < math.inf else None
+
+    def outlined(self, w: cp.Expression, p: Array) -> tuple[Any, cp.Expression, Array] | None:
+        """As `Adversary.outlined`, for the losses w."""
+        return None if (outline := self.outline(p)) is None else (outline, w, p)
 
     def against(self, loss: Loss, p: Array) -> "Reweighted":
         return Reweighted(loss, self, p)
@@ -120,8 +132,12 @@ class Reweighted(Adversary):
         losses = self.loss.expression(arguments)
         return losses if isinstance(self.rows, slice) else losses[self.rows]
 
-    def as_smooth_ball(self, arguments: Arguments) -> tuple[Any, cp.Expression, Array] | None:
-        return self.ambiguity.smooth_form(self.losses(arguments), self.p[self.rows])
+    def outline(self) -> "Divergence | RatioBox | None":
+        """The set's, around the rows that have probability."""
+        return self.ambiguity.outline(self.p[self.rows])
+
+    def outlined(self, arguments: Arguments) -> tuple[Any, cp.Expression, Array] | None:
+        return self.ambiguity.outlined(self.losses(arguments), self.p[self.rows])
 
     def reformulate(self, arguments: Arguments) -> Reformulation[cp.Expression]:
         losses, p = self.losses(arguments), self.p[self.rows]

@@ -28,6 +28,12 @@ class ChiSquare(PowerDivergence):
     def f(self, t: Array) -> Array:
         return np.square(np.subtract(t, 1.0)) / 2
 
+    def slope(self, t: Array) -> Array:
+        return np.subtract(t, 1.0)
+
+    def curvature(self, t: Array) -> Array:
+        return np.ones(np.shape(t))
+
     def expression(self, t: cp.Expression) -> cp.Expression:
         return cp.square(t - 1) / 2
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from drocvx.ambiguity.reformulation import Epigraph, Formula, Reformulation
 from drocvx.ambiguity.reweighting.ball import expectation
-from drocvx.ambiguity.reweighting.base import Response
+from drocvx.ambiguity.reweighting.base import RatioBox, Response
 from drocvx.ambiguity.reweighting.tail import TailRisk, upper_tail
 from drocvx.validation import Array
 
@@ -51,6 +51,10 @@ class CVaR(TailRisk):
         return (
             eta + float(p @ np.maximum(w - eta, 0)) / self.tail if math.isfinite(eta) else math.inf
         )
+
+    @property
+    def _box(self) -> RatioBox:
+        return RatioBox(0.0, 1 / self.tail)
 
     def _dual(self, w: cp.Expression, p: Array) -> Reformulation[Array]:
         eta = cp.Variable(name="eta")

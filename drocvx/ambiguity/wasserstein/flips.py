@@ -9,7 +9,7 @@ from drocvx.ambiguity.reformulation import Epigraph, Formula, Reformulation, der
 from drocvx.ambiguity.wasserstein.lipschitz import Lipschitz
 from drocvx.ambiguity.wasserstein.predictor import Branch, Plan
 from drocvx.ambiguity.wasserstein.profiles import skew
-from drocvx.ambiguity.wasserstein.sensitivity import Sensitivity, number, shares
+from drocvx.ambiguity.wasserstein.sensitivity import number, shares
 from drocvx.losses.base import Arguments
 from drocvx.losses.linear import PiecewiseProfile
 from drocvx.validation import Array
@@ -58,7 +58,7 @@ class LabelFlips(Lipschitz):
 
     def reformulate(self, arguments: Arguments) -> Reformulation[cp.Expression]:
         u, radius = self.error_expression(arguments), derived(float, self.ambiguity.radius)
-        sensitivity = Sensitivity(self.norm, self.slope(arguments[0]))
+        sensitivity = self.sensitivity(arguments)
         rate, cost = cp.Variable(), self.ambiguity.label_cost
         common, kept, mirrored = self._pieces(u)
         top = Epigraph(*kept, *(piece - cost * rate for piece in mirrored))

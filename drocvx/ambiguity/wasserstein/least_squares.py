@@ -8,7 +8,7 @@ import numpy as np
 
 from drocvx.ambiguity.reformulation import Formula, Reformulation, derived
 from drocvx.ambiguity.wasserstein.predictor import Branch, LinearTransport, Plan
-from drocvx.ambiguity.wasserstein.sensitivity import Sensitivity, number
+from drocvx.ambiguity.wasserstein.sensitivity import number
 from drocvx.geometry.norms import norm_expression, p_norm
 from drocvx.losses.base import Arguments, Values
 from drocvx.validation import Array
@@ -50,7 +50,7 @@ class LeastSquares(LinearTransport):
 
     def reformulate(self, arguments: Arguments) -> Reformulation[cp.Expression]:
         u, radius = self.error_expression(arguments), derived(float, self.ambiguity.radius)
-        sensitivity = Sensitivity(self.norm, self.slope(arguments[0]))
+        sensitivity = self.sensitivity(arguments)
         spread, root = norm_expression(cp.multiply(np.sqrt(self.masses), u), 2), cp.Variable()
 
         def saddle() -> cp.Expression | None:

@@ -15,7 +15,7 @@ import numpy as np
 from drocvx.ambiguity.reformulation import Formula, Reformulation, derived
 from drocvx.ambiguity.wasserstein.predictor import Branch, LinearTransport, Plan
 from drocvx.ambiguity.wasserstein.profiles import is_steepest, lipschitz_constant
-from drocvx.ambiguity.wasserstein.sensitivity import Sensitivity, number
+from drocvx.ambiguity.wasserstein.sensitivity import number
 from drocvx.losses.base import Arguments, Values
 from drocvx.validation import Array
 
@@ -88,7 +88,7 @@ class Lipschitz(LinearTransport):
 
     def reformulate(self, arguments: Arguments) -> Reformulation[cp.Expression]:
         u, radius = self.error_expression(arguments), derived(float, self.ambiguity.radius)
-        sensitivity = Sensitivity(self.norm, self.slope(arguments[0]))
+        sensitivity = self.sensitivity(arguments)
 
         def saddle() -> cp.Expression | None:
             if (gain := sensitivity.gain()) is None:

@@ -9,7 +9,7 @@ import numpy as np
 from drocvx.ambiguity.reformulation import Epigraph, Formula, Reformulation, derived
 from drocvx.ambiguity.wasserstein.predictor import Branch, LinearTransport, Plan
 from drocvx.ambiguity.wasserstein.profiles import rise, skew
-from drocvx.ambiguity.wasserstein.sensitivity import Sensitivity, number, shares
+from drocvx.ambiguity.wasserstein.sensitivity import number, shares
 from drocvx.losses.base import Arguments, Values
 from drocvx.losses.linear import PiecewiseProfile
 from drocvx.validation import Array
@@ -64,7 +64,7 @@ class Perturbation(LinearTransport):
 
     def reformulate(self, arguments: Arguments) -> Reformulation[cp.Expression]:
         moves, u = self._moves(), self.error_expression(arguments)
-        sensitivity = Sensitivity(self.norm, self.slope(arguments[0]))
+        sensitivity = self.sensitivity(arguments)
         constraints, errors = [], u
         if isinstance(moves[-1][0], cp.Expression) and u.parameters():
             # A product of two parameters is not DPP, so the mirror acts on copies.

@@ -12,6 +12,7 @@ import scipy.sparse as sp
 
 from drocvx.ambiguity.reformulation import Formula
 from drocvx.ambiguity.wasserstein.profiles import lipschitz_constant
+from drocvx.ambiguity.wasserstein.sensitivity import Sensitivity
 from drocvx.ambiguity.wasserstein.transport import Transport
 from drocvx.errors import UnsupportedError
 from drocvx.geometry.joint import JointNorm
@@ -85,6 +86,10 @@ class LinearTransport(Transport):
         if not self.targets_move:
             return coef
         return (cp.hstack if isinstance(coef, cp.Expression) else np.hstack)([coef, np.ones(1)])
+
+    def sensitivity(self, arguments: Arguments) -> Sensitivity:
+        """The dual norm of the slope, in CVXPY."""
+        return Sensitivity(self.norm, self.slope(arguments[0]))
 
     def error_expression(self, arguments: Arguments) -> cp.Expression:
         """The errors in CVXPY."""

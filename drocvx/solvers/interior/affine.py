@@ -16,12 +16,23 @@ MAX_VARIABLES = 2_000
 MAX_DENSIFIED = 20_000_000  # entries of a sparse matrix that may be made dense
 
 
+class Auxiliary:
+    """A scalar variable of the solver's own, which is cheaper to make than CVXPY's."""
+
+    size = 1
+
+
 @dataclass(frozen=True, eq=False)
 class Affine:
     """`sum(blocks[v] @ vec(v)) + constant`, in C order. A single row stands for every entry."""
 
-    blocks: dict[cp.Variable, Array]
+    blocks: dict[Any, Array]
     constant: Array
+
+    @property
+    def varies(self) -> bool:
+        """Whether the entries differ in their slopes."""
+        return any(len(block) > 1 for block in self.blocks.values())
 
     def map(self, function: Callable[[Array], Array], rows: int | None = None) -> "Affine":
         """Apply a linear function of matrices, first spelling out single rows if `rows` is set."""
@@ -35,11 +46,18 @@ class Affine:
 
     def times(self, factor: Any) -> "Affine":
         """Scale by a number, or each entry by its own."""
-        return self.map(lambda block: np.reshape(factor, (-1, 1)) * block)
+        column = np.asarray(factor).reshape(-1, 1)
+        blocks = {variable: column * block for variable, block in self.blocks.items()}
+        return Affine(blocks, column[:, 0] * self.constant)
 
     def __add__(self, other: "Affine") -> "Affine":
         both = {v: self.blocks[v] + block for v, block in other.blocks.items() if v in self.blocks}
         return Affine(self.blocks | other.blocks | both, self.constant + other.constant)
+
+
+def auxiliary() -> Affine:
+    """A new scalar variable."""
+    return Affine({Auxiliary(): np.ones((1, 1))}, np.zeros(1))
 
 
 def decline(what: str) -> UnsupportedError:
@@ -85,13 +103,18 @@ def read_affine(expression: cp.Expression) -> Affine:
     if aligned and (scaled := scaling(expression)):
         return read_affine(scaled[1]).times(scaled[0])
     if product := matrix_product(expression):
-        matrix, vector = _densified(product[0]), product[1]
-        if isinstance(vector, cp.Variable) and vector.size <= MAX_VARIABLES:
-            return Affine({vector: matrix}, np.zeros(1))
-        return read_affine(vector).map(matrix.__matmul__, vector.size)
+        return read_product(*product)
     if isinstance(expression, atoms.Sum) and expression.size == 1:
         return read_affine(arguments[0]).map(lambda b: b.sum(0, keepdims=True), arguments[0].size)
     return _by_columns(expression)
+
+
+def read_product(matrix: Matrix, vector: cp.Expression) -> Affine:
+    """The coefficients of `matrix @ vector`."""
+    matrix = _densified(matrix)
+    if isinstance(vector, cp.Variable) and vector.size <= MAX_VARIABLES:
+        return Affine({vector: matrix}, np.zeros(1))
+    return read_affine(vector).map(matrix.__matmul__, vector.size)
 
 
 def scaling(expression: cp.Expression) -> tuple[Array, cp.Expression] | None:

@@ -54,7 +54,8 @@ def dual_bound(system: NewtonSystem) -> tuple[float, Multipliers, Array]:
 
 def _admissible(system: NewtonSystem, pi: Array, slopes: list[Array]) -> Multipliers:
     """Force every condition except stationarity, which `dual_bound` then tests."""
-    own, *masses = system.program.split(np.maximum(pi, 1e-100))
+    signs = np.sign(system.at.z)
+    own, *masses = system.program.split(signs * np.maximum(signs * pi, 1e-100))
     nu, slopes = np.concatenate([[1.0], own]), list(slopes)
     for k, term in enumerate(system.program.terms):
         nominal, total = nu[term.owner] * term.weights, masses[k].sum(axis=0)
@@ -67,6 +68,8 @@ def _admissible(system: NewtonSystem, pi: Array, slopes: list[Array]) -> Multipl
                 masses[k] *= kept + (1 - kept) * term.centre * nominal / total
                 spent = term.weights @ term.ball.f(masses[k].sum(axis=0) / nominal)
             nu[term.price] = nu[term.owner] * max(term.ball.radius - spent, 0)
+        elif term.ceiling:
+            masses[k][:-1] *= (nominal - masses[k][-1]) / masses[k][:-1].sum(axis=0)
         elif not term.cap:
             masses[k] *= nominal / total
         if term.profile:
@@ -85,7 +88,7 @@ def _gradient(system: NewtonSystem, multipliers: Multipliers) -> tuple[Array, Ar
     ):
         term = s.term
         gradient += term.pull(forces)
-        sizes = np.abs(term.linear.T) @ masses + np.abs(term.inner.T) @ np.abs(curved)
+        sizes = np.abs(term.linear.T) @ np.abs(masses) + np.abs(term.inner.T) @ np.abs(curved)
         gross += sizes[len(term.designs) :].sum(axis=1) @ np.abs(term.shared)
         gross += sum(norms * size.sum() for norms, size in zip(term.design_sizes, sizes))
         if term.ball:

@@ -1,5 +1,6 @@
 """Coordinates in which the program has no equations, no offsets and no collinear features."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -52,7 +53,8 @@ class Coordinates:
         self.program = replace(self.program, pinned=rank)
 
     def _fit(self) -> None:
-        design, target = _leading_form(self.program.terms, self.basis.shape[1])
+        term = max(self.program.terms, key=_data_size)
+        design, target = _leading_form(term, self.basis.shape[1])
         gram = design @ design.T
         used = np.flatnonzero(gram.diagonal() * (np.arange(len(gram)) >= self.program.pinned))
         self.probe = np.zeros(len(gram))
@@ -73,7 +75,7 @@ class Coordinates:
         start = directions @ (directions.T @ (design @ target) / strength)
         residual, size = np.linalg.norm(start @ design - target), np.linalg.norm(target)
         length = residual if residual > 1e-11 * size else size or np.sqrt(len(target))
-        self._shift(start)
+        self._shift(start * _stretch(term, start))
         self.probe[used] = length * (-1) ** np.arange(len(used)) / np.sqrt(len(used))
         if collinear:
             rotation = np.eye(len(gram))
@@ -108,14 +110,26 @@ class Coordinates:
         self.program = replace(old, slopes=rows(old.slopes), terms=terms)
 
 
-def _leading_form(terms: list[Term], width: int) -> tuple[Array, Array]:
-    """The design and target of the regression inside the term that holds most of the data."""
-    term = max(terms, key=_data_size)
+def _stretch(term: Term, x: Array) -> int:
+    """A least-squares fit to labels is timid, so double it while the losses fall by a fifth."""
+    channels, previous = term.channels(x), math.inf
+    for factor in (1, 2, 4):
+        heights = term.pieces(factor * channels)[0][: term.shape[0] - term.ceiling]
+        if not 0 <= (loss := term.weights.dot(heights.max(axis=0))) < 0.8 * previous:
+            return max(1, factor // 2)
+        previous = loss
+    return factor
+
+
+def _leading_form(term: Term, width: int) -> tuple[Array, Array]:
+    """The design and target of the regression inside a term."""
     if not term.designs:
         return np.zeros((width, 1)), np.zeros(1)
     count = len(term.designs)
     if term.profile and term.inner[0, :count].any():
-        mix, offset = term.inner[0, :count], term.inner_offset[0]
+        zero = np.zeros(1)  # aim where a Newton step from there would land
+        step = term.profile.slope(zero) / (term.profile.curvature(zero) or np.inf)
+        mix, offset = term.inner[0, :count], term.inner_offset[0] + step
     else:  # where two pieces meet, or where the only one is zero
         linear, offsets = term.linear[:, :count], term.offset
         if len(linear) > 1:

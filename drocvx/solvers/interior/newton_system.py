@@ -1,5 +1,6 @@
 """The Newton equations at one iterate, reduced to a single dense system in x."""
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -37,19 +38,20 @@ class NewtonSystem:
                 pi *= (nu * term.weights if term.owner else term.weights) / term.add_pieces(pi)
             self.terms.append(samples := Samples(term, at.x, z, pi, nu, price))
             self.value += 0 if term.owner else samples.value
+        self.gap = at.pi.dot(at.z)
 
     def factor(self) -> bool:
         """Build the reduced Hessian and take its Cholesky factor, if it has one."""
+        hessian = reduce(np.add, [samples.hessian() for samples in self.terms])
         self.borders, give = self.program.slopes[1:].copy(), self.slack / self.nu[1:]
         for samples in self.terms:
             if owner := samples.term.owner:
                 border, yielding = samples.border()
                 self.borders[owner - 1] += border
                 give[owner - 1] += yielding
-        self.stiffness, self.compliance = 1 / give, self.at.z / self.at.pi
-        hessian = (self.borders.T * self.stiffness).dot(self.borders)
-        for samples in self.terms:
-            hessian += samples.hessian()
+        self.stiffness = 1 / give
+        if len(give):
+            hessian += (self.borders.T * self.stiffness).dot(self.borders)
         diagonal = hessian.reshape(-1)[:: len(hessian) + 1]
         diagonal[diagonal == 0] = np.inf  # a variable that appears nowhere stays where it is
         diagonal[: self.program.pinned] = np.inf
@@ -60,8 +62,8 @@ class NewtonSystem:
                 return True
         return False
 
-    def direction(self, relief: Array) -> Iterate:
-        """The Newton step that meets every equation and adds `pi * relief` to each `pi * z`."""
+    def direction(self, relief: Array) -> tuple[Array, Array]:
+        """The steps of x and pi that meet every equation and add `pi * relief` to each `pi * z`."""
         own, *pushes = self.program.split(relief)
         gradient, values = self.nu.dot(self.program.slopes), self.affine.copy()
         for k, samples in enumerate(self.terms):
@@ -69,8 +71,7 @@ class NewtonSystem:
             pull, value = samples.right_side(pushes[k])
             gradient += pull
             values[samples.term.owner] += value
-        dx, dpi = self.complete(gradient, values[1:] + self.slack + own, pushes)
-        return Iterate(dx, relief - dpi * self.compliance, dpi)
+        return self.complete(gradient, values[1:] + self.slack + own, pushes)
 
     def complete(self, gradient: Array, excess: Array, pushes: list) -> tuple[Array, Array]:
         """The steps of x and of the masses that cancel a gradient and the constraints' excess."""

@@ -19,15 +19,18 @@ def checkpoints(
     program: Program, start: Iterate, tol: float, screen: bool
 ) -> Iterator[NewtonSystem]:
     """Each factored iterate that looks accurate enough to try for a certificate."""
-    system, error, infeasibility = NewtonSystem(program, start), 0.0, 1.0
-    first_gap = start.pi.dot(start.z)
-    shares = start.pi * start.z / first_gap  # the path runs through the starting point
+    first = NewtonSystem(program, start)
+    first_gap, runaway = first.gap, first.value - 1e10 * first.gap  # as if unbounded
     linear = not any(term.profile or term.ball for term in program.terms)
-    checks = stalls = 0
-    with progress("interior point") as bar:
+
+    def follow(
+        system: NewtonSystem, shares: Array, infeasibility: float, screen: bool
+    ) -> Iterator[NewtonSystem]:
+        error, checks, stalls = 0.0, 0, 0
         for _ in range(_ITERATIONS):
-            gap, size = system.at.pi.dot(system.at.z), abs(system.value)
-            if not (1e-40 * first_gap < gap + error < np.inf and system.factor()):
+            gap, size = system.gap, abs(system.value)
+            sound = 1e-40 * first_gap < gap + error < np.inf and system.value > runaway
+            if not (sound and system.factor()):
                 return
             accurate = gap + error <= tol / 100 * size and infeasibility <= 1e-6
             if accurate or size <= 100 * gap <= 1e-7 * first_gap:  # or the optimum may be zero
@@ -35,7 +38,7 @@ def checkpoints(
             if (checks := checks + accurate) == _CHECKS or stalls == _STALLS:
                 return
             least = min(gap, max(error / 10, tol / 3000 * size))
-            step, primal, dual = _corrected_step(system, shares, gap, least, linear)
+            step, primal, dual = _corrected_step(system, shares, least, linear)
             for _ in range(30):
                 trial = _moved(system, step, primal, dual)
                 error, expected = _surprise(system, trial, primal)
@@ -44,34 +47,50 @@ def checkpoints(
                 primal, dual = primal / 2, dual / 2
             infeasibility *= 1 - min(primal, dual)
             stalls = stalls + 1 if max(primal, dual) < 0.02 else 0
-            worth_screening = screen and 1e-5 * size < gap < 0.3 * size
-            system, shares = screened(system, trial, shares) if worth_screening else (trial, shares)
             bar.update()
+            worth_screening = screen and 1e-5 * size < gap < 0.3 * size
+            if worth_screening and (smaller := screened(system, trial, shares)):
+                yield from follow(*smaller, infeasibility, screen)
+                screen = False  # that was no proof, so the wrong samples were set aside
+            system = trial
+
+    with progress("interior point") as bar:
+        shares = start.pi * start.z / first_gap  # the path runs through the starting point
+        yield from follow(first, shares, 1.0, screen)
 
 
 def _corrected_step(
-    system: NewtonSystem, shares: Array, gap: float, least: float, linear: bool
+    system: NewtonSystem, shares: Array, least: float, linear: bool
 ) -> tuple[Iterate, float, float]:
-    """Mehrotra's step and its lengths: see how far the gap could fall, then aim there."""
-    at = system.at
-    guess = system.direction(-at.z)
-    primal, dual = _longest(at, guess, 1.0, linear)
-    reached = (at.pi + dual * guess.pi).dot(at.z + primal * guess.z)
+    """Mehrotra's step and its lengths: see how far the gap could fall, then aim there.
+
+    Changes are relative, so that `dz/z + dpi/pi` is the change asked of `pi * z`.
+    """
+    _, z, pi = system.at
+    products, gap = pi * z, system.gap
+    masses = system.direction(-z)[1] / pi
+    primal, dual = _longest(-1 - masses[masses.argmax()], masses[masses.argmin()], 1.0, linear)
+    second_order = masses * (1 + masses)
+    reached = (1 - primal) * gap + (dual - primal) * products.dot(masses)
+    reached -= primal * dual * products.dot(second_order)
     target = max(gap * min(reached / gap, 1) ** 3, least)
-    second_order = guess.pi * guess.z
     if min(primal, dual) < 0.02:  # too wild a guess to learn from
         second_order *= primal * dual
-    step = system.direction((target * shares - second_order) / at.pi - at.z)
-    return step, *_longest(at, step, 1 - min(max(target / gap, 1e-4), 5e-3), linear)
+    else:  # a change of many times a mass is never taken whole, so it counts for less
+        second_order /= 1 + 0.2 * np.sqrt(np.abs(second_order))
+    asked = target * shares / products + second_order - 1
+    dx, dpi = system.direction(asked * z)
+    masses = dpi / pi
+    slacks = asked - masses
+    fraction = 1 - min(max(target / gap, 1e-4), 5e-3)
+    lengths = _longest(slacks[slacks.argmin()], masses[masses.argmin()], fraction, linear)
+    return Iterate(dx, slacks * z, dpi), *lengths
 
 
-def _longest(at: Iterate, step: Iterate, fraction: float, linear: bool) -> tuple[float, float]:
-    """A fraction of the way to where a slack, or a mass, reaches zero; at most a full step.
-
-    Only in a linear program can the two lengths differ.
-    """
-    primal = -fraction / min((step.z / at.z).min(), -fraction)
-    dual = -fraction / min((step.pi / at.pi).min(), -fraction)
+def _longest(slack: float, mass: float, fraction: float, linear: bool) -> tuple[float, float]:
+    """A fraction of the way to where a slack or a mass reaches zero, given the steepest relative
+    fall of each; at most a full step. Only in a linear program can the two lengths differ."""
+    primal, dual = fraction / max(-slack, fraction), fraction / max(-mass, fraction)
     return (primal, dual) if linear else (min(primal, dual), min(primal, dual))
 
 

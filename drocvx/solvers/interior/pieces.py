@@ -1,7 +1,7 @@
 """A convex CVXPY vector as an entrywise maximum of pieces, each affine or smooth of affine."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
@@ -9,8 +9,9 @@ import cvxpy as cp
 import numpy as np
 
 from drocvx import cvxpy_internals as atoms
+from drocvx.losses.base import Arguments, Loss
 from drocvx.losses.huber import ClippedSquare
-from drocvx.losses.linear import SmoothProfile
+from drocvx.losses.linear import LinearLoss, PiecewiseProfile, SmoothProfile
 from drocvx.losses.logistic import Softplus
 from drocvx.losses.squared import Square
 from drocvx.solvers.interior.affine import (
@@ -20,6 +21,7 @@ from drocvx.solvers.interior.affine import (
     matrix_product,
     numbers,
     read_affine,
+    read_product,
     scaling,
 )
 from drocvx.validation import Array
@@ -42,6 +44,11 @@ class Form:
     def __mul__(self, factor: float) -> "Form":
         return Form({a: factor * weight for a, weight in self.maps.items()}, factor * self.offset)
 
+    def affine(self) -> Affine:
+        """The combination as one map."""
+        parts = (affine.times(weight) for affine, weight in self.maps.items())
+        return sum(parts, Affine({}, np.atleast_1d(self.offset)))
+
 
 @dataclass(frozen=True, eq=False)
 class Piece:
@@ -56,10 +63,17 @@ class Piece:
         if self.profile and other.profile and self.inner is not other.inner:
             raise decline("a sum of smooth losses inside a maximum")
         curved = self if self.profile else other
-        return replace(curved, linear=self.linear + other.linear, gain=self.gain + other.gain)
+        gain = self.gain + other.gain
+        return Piece(self.linear + other.linear, gain, curved.profile, curved.inner)
 
     def __mul__(self, factor: float) -> "Piece":
-        return replace(self, linear=self.linear * factor, gain=self.gain * factor)
+        return Piece(self.linear * factor, self.gain * factor, self.profile, self.inner)
+
+    @property
+    def varies(self) -> bool:
+        """Whether the piece is anything but one affine function for all samples."""
+        maps, offset = self.linear.maps, self.linear.offset
+        return bool(self.profile) or np.size(offset) > 1 or any(affine.varies for affine in maps)
 
 
 class Rising(Square):
@@ -98,6 +112,21 @@ class PieceReader:
             self._read[id(expression)] = expression, self._decompose(expression, 1.0)
         return [piece * factor for piece in self._read[id(expression)][1]]
 
+    def losses(self, loss: Loss, arguments: Arguments) -> list[Piece]:
+        """The pieces of a loss. Those of a linear model come straight from its data and profile."""
+        known = PiecewiseProfile | SmoothProfile
+        if not (isinstance(loss, LinearLoss) and isinstance(loss.profile, known)):
+            return self.read(loss.expression(arguments))
+        score = read_product(loss.points, arguments[0]) + read_affine(arguments[1])
+        (error,) = self._form(score.times(loss.sign) if np.ndim(loss.sign) else score)
+        error = error * -1.0 + Piece(Form({}, self._select(np.atleast_1d(loss.shift))))
+        if isinstance(loss.profile, SmoothProfile):
+            return _bent(loss.profile, [error])
+        return [
+            error * slope + Piece(Form({}, offset)) if slope else Piece(Form({}, offset))
+            for slope, offset in loss.profile.lines
+        ]
+
     def _decompose(self, e: Any, factor: float) -> list[Piece]:
         if e.is_constant():
             return [Piece(Form({}, factor * self._select(numbers(e).ravel())))]
@@ -123,18 +152,7 @@ class PieceReader:
         inner = self.read(argument, 1 if is_linear(argument) or argument.is_convex() else -1)
         if any(piece.profile for piece in inner):
             raise decline("a smooth function of a smooth loss")
-        if len(inner) > 1 and isinstance(profile, Square):
-            profile = Rising(profile)
-        pieces = [Piece(Form(), 1.0, profile, piece.linear) for piece in inner]
-        if isinstance(profile, Square):
-            # A clipped square has no curvature outside a band that may be tiny. Its asymptotes
-            # change no value, but as pieces they show the barrier where the band is.
-            ends = [slope for slope in profile.slopes if 0 < abs(slope) < np.inf]
-            pieces += [
-                Piece(piece.linear * slope + Form({}, -slope * slope / 4))
-                for piece, slope in product(inner, ends)
-            ]
-        return pieces
+        return _bent(profile, inner)
 
     def _irregular(self, e: Any, factor: float) -> list[Piece]:
         if is_linear(e):
@@ -153,6 +171,21 @@ class PieceReader:
 
     def _select(self, array: Array) -> Array:
         return array if self.rows is None or len(array) == 1 else array[self.rows]
+
+
+def _bent(profile: SmoothProfile, inner: list[Piece]) -> list[Piece]:
+    if len(inner) > 1 and isinstance(profile, Square):
+        profile = Rising(profile)
+    pieces = [Piece(Form(), 1.0, profile, piece.linear) for piece in inner]
+    if isinstance(profile, Square):
+        # A clipped square has no curvature outside a band that may be tiny. Its asymptotes
+        # change no value, but as pieces they show the barrier where the band is.
+        ends = [slope for slope in profile.slopes if 0 < abs(slope) < np.inf]
+        pieces += [
+            Piece(piece.linear * slope + Form({}, -slope * slope / 4))
+            for piece, slope in product(inner, ends)
+        ]
+    return pieces
 
 
 def _sum(terms: list[list[Piece]]) -> list[Piece]:

@@ -1,12 +1,17 @@
 """Assemble what the reader found into matrices."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, count
 from typing import Any
 
 import cvxpy as cp
 import numpy as np
 
-from drocvx.solvers.interior.affine import Affine, decline, read_affine
+from drocvx.solvers.interior.affine import Affine, decline
+from drocvx.solvers.interior.pairs import Pairs
+from drocvx.solvers.interior.pieces import Form
 from drocvx.solvers.interior.reader import Reader
 from drocvx.solvers.interior.summands import Function, Summand
 from drocvx.solvers.interior.term import Term
@@ -24,6 +29,7 @@ class Program:
     slopes: Array
     offsets: Array
     terms: list[Term]
+    floors: list[int]  # the constraints that stand for one piece of every sample
     pinned: int = 0
 
     @property
@@ -33,14 +39,13 @@ class Program:
 
     def split(self, pairs: Array) -> list[Array]:
         """Views of one number per slack and mass: for the constraints, then for each term."""
-        start = len(self.offsets) - 1
-        parts = [pairs[:start]]
-        for term in self.terms:
-            pieces, samples = term.shape
-            parts.append(
-                pairs[start : (start := start + pieces * samples)].reshape(pieces, samples)
-            )
-        return parts
+        return [pairs[part].reshape(shape) for part, shape in self._parts]
+
+    @cached_property
+    def _parts(self) -> list[tuple[slice, tuple[int, ...]]]:
+        shapes = [(len(self.offsets) - 1,), *(term.shape for term in self.terms)]
+        ends = list(accumulate(map(math.prod, shapes), initial=0))
+        return list(zip(map(slice, ends, ends[1:]), shapes))
 
 
 class Layout:
@@ -48,32 +53,30 @@ class Layout:
 
     def __init__(self, reader: Reader, variables: list[cp.Variable]) -> None:
         functions = [reader.objective, *reader.inequalities]
-        first_rows = np.cumsum([0, *(function.size for function in functions)])
-        owned = [(int(row), s) for row, f in zip(first_rows, functions) for s in f.summands]
+        first_rows = list(accumulate((function.size for function in functions), initial=0))
+        owned = [(row, s) for row, f in zip(first_rows, functions) for s in f.summands]
         if not owned:
             raise decline("a model with no loss or risk")
         prices = [summand.price for _, summand in owned if summand.price is not None]
+        last = dict.fromkeys(variable for price in prices for variable in price.blocks)
         maps = [f.affine for f in functions + reader.equations]
         maps += [a for _, summand in owned for form in _forms(summand) for a in form.maps]
         used = dict.fromkeys([*variables, *(v for affine in maps for v in affine.blocks)])
-        order = [*(v for v in used if v not in dict.fromkeys(prices)), *prices]
-        ends = np.cumsum([variable.size for variable in order])
-        self.columns = {v: slice(end - v.size, end) for v, end in zip(order, ends)}
-        self.width = int(ends[-1])
+        order = [*(v for v in used if v not in last), *last]
+        ends = list(accumulate((variable.size for variable in order), initial=0))
+        self.columns, self.width = dict(zip(order, map(slice, ends, ends[1:]))), ends[-1]
         self._refuse_sparse(functions + reader.equations, [summand for _, summand in owned])
 
         self.equations = self._rows(reader.equations)
-        self._owned = owned
-        self._functions = functions + [Function(read_affine(price).times(-1)) for price in prices]
+        self._owned, self._first_price = owned, first_rows[-1]
+        self._floors = [row for row, f in zip(first_rows, functions) if f.is_floor]
+        self._functions = functions + [Function(price.times(-1)) for price in prices]
 
     def program(self) -> Program:
         """The objective and the inequalities. This copies the data."""
-        slopes, offsets = self._rows(self._functions)
-        price_rows = iter(
-            range(len(offsets) - sum(bool(s.ball) for _, s in self._owned), len(offsets))
-        )
+        price_rows = count(self._first_price)
         terms = [self._term(s, row, next(price_rows) if s.ball else 0) for row, s in self._owned]
-        return Program(slopes, offsets, terms)
+        return Program(*self._rows(self._functions), terms, self._floors)
 
     def _refuse_sparse(self, functions: list[Function], summands: list[Summand]) -> None:
         """Dense algebra is the wrong tool when most variables are absent from most rows."""
@@ -89,65 +92,79 @@ class Layout:
         if work > sparse_work + 1e4 * sum(samples) * (sum(samples) * self.width < 5e7):
             raise decline("a large sparse model with this loss, set or constraint")
 
-    def _matrix(self, parts: list[tuple[Affine, float]], rows: int) -> Array:
-        """A combination of maps, with a row per variable."""
-        matrix = np.zeros((self.width, rows))
-        for affine, weight in parts:
-            for variable, block in affine.blocks.items():
-                for start in range(0, rows, 4096):  # in slices, to transpose within the cache
-                    part = slice(start, start + 4096) if len(block) > 1 else slice(None)
-                    matrix[self.columns[variable], start : start + 4096] += weight * block[part].T
-        return matrix
+    def _design(self, affine: Affine, samples: int) -> Array:
+        """The slopes of a map, with a row per variable."""
+        design = np.zeros((self.width, samples))
+        for variable, block in affine.blocks.items():
+            for start in range(0, samples, 4096):  # in slices, to transpose within the cache
+                part = slice(start, start + 4096)
+                design[self.columns[variable], part] = (block[part] if len(block) > 1 else block).T
+        return design
 
     def _rows(self, functions: list[Function]) -> tuple[Array, Array]:
-        slopes = [self._matrix([(f.affine, 1)], f.size).T for f in functions]
-        offsets = [np.broadcast_to(f.affine.constant, f.size) for f in functions]
-        return np.vstack([np.zeros((0, self.width)), *slopes]), np.hstack([[], *offsets])
+        ends = list(accumulate((function.size for function in functions), initial=0))
+        slopes, offsets = np.zeros((ends[-1], self.width)), np.empty(ends[-1])
+        for function, rows in zip(functions, map(slice, ends, ends[1:])):
+            offsets[rows] = function.affine.constant
+            for variable, block in function.affine.blocks.items():
+                slopes[rows, self.columns[variable]] = block
+        return slopes, offsets
 
     def _term(self, summand: Summand, owner: int, price: int) -> Term:
-        pieces = sorted(summand.pieces, key=lambda piece: piece.profile is None)
-        curved = [piece for piece in pieces if piece.profile]
+        curved = [piece for piece in summand.pieces if piece.profile]
         if len({_signature(piece.profile) for piece in curved}) > 1:
             raise decline("a maximum of different smooth losses")
-        forms = [piece.linear for piece in pieces] + [piece.inner for piece in curved]
-        # Maps that always appear in the same proportion make one channel.
-        groups: dict[tuple[float, ...], list[tuple[Affine, float]]] = {}
-        for affine in dict.fromkeys(a for form in forms for a in form.maps):
-            pattern = [form.maps.get(affine, 0.0) for form in forms]
-            if lead := max(pattern, key=abs):
-                groups.setdefault(tuple(c / lead for c in pattern), []).append((affine, lead))
-        own = [key for key, parts in groups.items() if _varies(parts)]
-        common = [key for key in groups if key not in own]
-        shared = [self._matrix(groups[key], 1) for key in common]
+        forms = _forms(summand)
+        channels = _channels(forms)
+        own = [channel for channel in channels if channel.varies]
         if summand.price is not None:
-            common.append((0.0,) * len(forms))
-            shared.append(self._matrix([(read_affine(summand.price), 1)], 1))
-        coefficients = np.array(own + common).reshape(-1, len(forms)).T
-        offsets = np.array(np.broadcast_arrays(*(np.atleast_1d(form.offset) for form in forms)))
-        count = len(pieces)
+            channels[summand.price] = [0.0] * len(forms)
+        common = [channel for channel in channels if not channel.varies]
+        coefficients = np.array([channels[c] for c in own + common]).reshape(-1, len(forms)).T
+        offsets = np.empty((len(forms), max(np.size(form.offset) for form in forms)))
+        for row, form in zip(offsets, forms):
+            row[:] = form.offset
+        pieces = len(forms) - len(curved)
+        linear, inner = coefficients[:pieces], coefficients[pieces:]
         return Term(
             owner,
             summand.weights,
             summand.ball,
             price,
             summand.cap,
-            designs=[self._matrix(groups[key], len(summand.weights)) for key in own],
-            shared=np.array(shared).reshape(-1, self.width),
-            linear=coefficients[:count],
-            offset=offsets[:count],
+            summand.ceiling is not None,
+            designs=[self._design(channel, len(summand.weights)) for channel in own],
+            shared=self._rows(list(map(Function, common)))[0],
+            linear=linear,
+            offset=offsets[:pieces],
             profile=curved[0].profile if curved else None,
             gain=np.array([piece.gain for piece in curved])[:, None],
-            inner=coefficients[count:],
-            inner_offset=offsets[count:],
+            inner=inner,
+            inner_offset=offsets[pieces:],
+            pairs=Pairs(linear, inner, len(own)),
         )
 
 
-def _forms(summand: Summand) -> list[Any]:
-    return [form for piece in summand.pieces for form in (piece.linear, piece.inner)]
+def _forms(summand: Summand) -> list[Form]:
+    """Each linear part, curved pieces first and the ceiling last; then each inner form."""
+    curved = [piece for piece in summand.pieces if piece.profile]
+    straight = [
+        piece for piece in [*summand.pieces, summand.ceiling] if piece and not piece.profile
+    ]
+    return [piece.linear for piece in curved + straight] + [piece.inner for piece in curved]
 
 
-def _varies(parts: list[tuple[Affine, float]]) -> bool:
-    return any(len(block) > 1 for affine, _ in parts for block in affine.blocks.values())
+def _channels(forms: list[Form]) -> dict[Affine, list[float]]:
+    """Maps that always appear in the same proportion make one channel. Gives its multiples."""
+    groups: dict[tuple[float, ...], tuple[Affine, list[float], float]] = {}
+    for affine in dict.fromkeys(a for form in forms for a in form.maps):
+        pattern = [form.maps.get(affine, 0.0) for form in forms]
+        if lead := max(pattern, key=abs):
+            if (key := tuple(c / lead for c in pattern)) in groups:
+                channel, pattern, unit = groups[key]
+                affine, lead = channel + affine.times(lead / unit), unit
+            groups[key] = affine, pattern, lead
+    return {channel: pattern for channel, pattern, _ in groups.values()}
 
 
 def _signature(profile: Any) -> tuple[Any, ...]:

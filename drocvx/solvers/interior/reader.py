@@ -6,8 +6,12 @@ import cvxpy as cp
 import numpy as np
 
 from drocvx import cvxpy_internals as atoms
+from drocvx.ambiguity.base import Adversary
+from drocvx.ambiguity.reweighting.base import Reweighted
+from drocvx.ambiguity.wasserstein.lipschitz import Lipschitz
 from drocvx.certificates.decision import minimand
 from drocvx.geometry.norms import conjugate_exponent
+from drocvx.losses.base import Arguments
 from drocvx.losses.squared import Square
 from drocvx.modeling.rewrite import rewriter
 from drocvx.modeling.risk import MOST_ENTRIES, Risk
@@ -21,7 +25,7 @@ from drocvx.solvers.interior.affine import (
     read_affine,
     scaling,
 )
-from drocvx.solvers.interior.pieces import Form, Piece, PieceReader
+from drocvx.solvers.interior.pieces import Piece, PieceReader
 from drocvx.solvers.interior.summands import Function, PowerBall, Summand
 from drocvx.validation import Array
 
@@ -135,8 +139,7 @@ class Reader:
         function.summands.append(Summand(pieces, np.full(e.size, weight)))
 
     def _add_maximum(self, function: Function, e: Any, weight: float) -> None:
-        pieces = self._above_level(function, PieceReader(self._lift).read(e, weight))
-        function.summands.append(Summand(pieces, np.full(e.size, 1 / e.size), cap=True))
+        function.add_maximum(PieceReader(self._lift).read(e, weight), e.size)
 
     def _add_norm(self, function: Function, e: Any, order: float, weight: float) -> None:
         masses = np.ones(e.size)
@@ -147,7 +150,7 @@ class Reader:
         reader = PieceReader(self._lift, None if masses.all() else np.flatnonzero(masses))
         pieces = reader.read(cp.abs(e), weight * masses.sum() ** (1 / order))
         ball = PowerBall(conjugate_exponent(order))
-        self._add_ball(function, pieces, masses[masses > 0] / masses.sum(), ball)
+        function.add_ball(pieces, masses[masses > 0] / masses.sum(), ball)
 
     def _add_risk(self, function: Function, risk: Risk, weight: float) -> None:
         adversary, arguments = risk.bind(risk.args)
@@ -155,11 +158,28 @@ class Reader:
             adversary = adversary.with_radius(risk.args[-1].value)
         if adversary.entries() > 20 * MOST_ENTRIES:
             raise decline(f"a model of more than {20 * MOST_ENTRIES:,} numbers")
-        if smooth := adversary.as_smooth_ball(arguments):
-            ball, losses, p = smooth
+        if type(adversary) is Lipschitz:
+            pieces = self._losses(adversary, arguments, weight)
+            function.summands.append(Summand(pieces, adversary.masses))
+            reach = adversary.constant * adversary.ambiguity.radius
+            self._add(function, adversary.sensitivity(arguments).floor(), weight * reach)
+        elif type(adversary) is Reweighted and (outline := adversary.outline()):
+            pieces, p = self._losses(adversary, arguments, weight), adversary.p[adversary.rows]
+            self.inequalities += function.add_worst_case(pieces, p, outline)
+        elif outlined := adversary.outlined(arguments):
+            outline, losses, p = outlined
             pieces = PieceReader(self._lift).read(losses, weight)
-            self._add_ball(function, self._above_level(function, pieces), p, ball)
-            return
+            self.inequalities += function.add_worst_case(pieces, p, outline)
+        else:
+            self._add_dual(function, adversary, arguments, weight)
+
+    def _losses(self, adversary: Adversary, arguments: Arguments, weight: float) -> list[Piece]:
+        reader = PieceReader(self._lift, None if adversary.p.all() else np.flatnonzero(adversary.p))
+        return [piece * weight for piece in reader.losses(adversary.loss, arguments)]
+
+    def _add_dual(
+        self, function: Function, adversary: Adversary, arguments: Arguments, weight: float
+    ) -> None:
         dual = adversary.reformulate(arguments)
         for constraint in dual.constraints:
             _check_kind(constraint)
@@ -178,17 +198,6 @@ class Reader:
         self._add(function, objective, weight)
         for constraint in constraints:
             self._constrain(constraint)
-
-    def _above_level(self, function: Function, pieces: list[Piece]) -> list[Piece]:
-        """Add a new variable to the function, and take it from every piece."""
-        level = read_affine(cp.Variable())
-        function.affine += level
-        return [piece + Piece(Form({level: -1.0})) for piece in pieces]
-
-    def _add_ball(self, function: Function, pieces: list[Piece], p: Array, ball: Any) -> None:
-        price = cp.Variable()
-        function.affine += read_affine(price).times(ball.radius)
-        function.summands.append(Summand(pieces, p, ball, price))
 
 
 def _check_kind(constraint: cp.Constraint) -> None:

@@ -26,7 +26,7 @@ def interior_route(problem: cp.Problem, tol: float) -> Iterator[Attempt]:
     program = coordinates.program
     normals = layout.equations[0] @ coordinates.basis[:, : program.pinned]
     every_dual_is_wanted = any(s.origin is not None for s in reader.objective.summands)
-    # A start that is too near the boundary stalls, and screening may set the wrong samples aside.
+    # A start that is too near the boundary stalls.
     for caution, screen in [(1, not every_dual_is_wanted), (1e6, False)]:
         start = starting_point(program, coordinates.probe, caution)
         for system in checkpoints(program, start, tol, screen):

@@ -1,8 +1,9 @@
 """The optimality conditions of one term, linearised, with each sample's unknowns eliminated.
 
-Sample i has a level s. Each piece has a slack `z = s - height >= 0` and a mass `pi >= 0`, with
-`pi * z` driven to zero. The masses add up to q, the adversary's weight on the sample, and nu is
-the multiplier of the function that owns the term. One more equation closes the system:
+Sample i has a level s. Each piece has a slack `z = s - height` and a mass `pi`, both positive or,
+for a ceiling, both negative, with `pi * z` driven to zero. The masses add up to q, the adversary's
+weight on the sample, and nu is the multiplier of the function that owns the term. One more
+equation closes the system:
 
     sum:   q = nu * p          cap:   s = 0          ball:   s = price * f'(q / (nu * p))
 
@@ -14,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from drocvx.solvers.interior.term import Term, outer_squares
+from drocvx.solvers.interior.curvature import Curvature
+from drocvx.solvers.interior.term import Term
 from drocvx.validation import Array
 
 
@@ -29,24 +31,21 @@ class Samples:
     def __init__(self, term: Term, x: Array, z: Array, pi: Array, nu: float, price: float) -> None:
         self.term, self.z, self.pi, self.nu, p = term, z, pi, nu, term.weights
         self.heights, self.u = term.pieces(term.channels(x))
-        if term.profile:
-            self.slope = term.gain * term.profile.slope(self.u)
-            curvature = term.gain * term.profile.curvature(self.u)
-            if term.profile.slopes[1] < np.inf:  # flat far out, so add what a barrier would
-                curvature += 0.01 * z[: len(self.u)] / (1 + self.u * self.u)
-            self.bend = pi[: len(self.u)] * curvature
         self.stiffness = pi / z
         self.total = term.add_pieces(self.stiffness)
         self.mix = self.stiffness / self.total
         self.residual = self.heights + z
         self.softness: Any = None
         if term.ball:
-            self.weights = term.add_pieces(pi) / nu
-            ratio = self.weights / p
+            nominal = nu * p if term.owner else p
+            self.ratio = ratio = term.add_pieces(pi) / nominal
             self.marginal, self.spent = term.ball.slope(ratio), p.dot(term.ball.f(ratio))
-            level, give = price * self.marginal, price / nu * term.ball.curvature(ratio) / p
-            self.softness = 1 / (1 / self.total + give)
-            self.share = self.softness * give * self.weights
+            level, give = price * self.marginal, price * term.ball.curvature(ratio) / nominal
+            self.yielding = 1 / (1 + give * self.total)  # the share of a push that moves q
+            self.softness = self.yielding * self.total
+            self.follow = self.softness * give  # and the share that moves s
+            self.weights = ratio * p
+            self.share = self.follow * self.weights
             self.value = self.weights.dot(level) - price * self.spent
             self.residual -= level
         elif term.cap:
@@ -63,24 +62,25 @@ class Samples:
         Its main part is the variance of the pieces' gradients, written as a sum of squares
         because the stiffnesses span twenty orders of magnitude.
         """
-        term, channels = self.term, self.term.linear.shape[1]
-        if term.profile:
-            spread = np.repeat(term.linear[:, :, None], term.shape[1], axis=2)
-            spread[: len(self.u)] += term.inner[:, :, None] * self.slope[:, None]
-            mean = np.einsum("kn,kcn->cn", self.mix, spread)
-            spread -= mean
-            curvature = np.einsum("kcn,kdn->cdn", spread * self.stiffness[:, None], spread)
-            curvature += outer_squares(term.inner).dot(self.bend).reshape(curvature.shape)
+        term, pairs = self.term, self.term.pairs
+        strengths = self.stiffness.take(pairs.first, axis=0) * self.mix.take(pairs.second, axis=0)
+        if not term.profile:
+            curvature = Curvature(term, strengths)
         else:
-            first, second, squares = term.pairs
-            strengths = self.stiffness.take(first, axis=0) * self.mix.take(second, axis=0)
-            curvature = squares.dot(strengths).reshape(channels, channels, term.shape[1])
+            self.slope = term.gain * term.profile.slope(self.u)
+            bend = term.gain * term.profile.curvature(self.u)
+            if term.profile.slopes[1] < np.inf:  # flat far out, so add what a barrier would
+                bend += 0.01 * self.z[: len(self.u)] / (1 + self.u * self.u)
+            self.bend = self.pi[: len(self.u)] * bend
+            curvature = Curvature(term, np.concatenate([self.bend, strengths[pairs.curved :]]))
+            if pairs.curved:
+                curvature.add(pairs.contrasts(self.slope), strengths[: pairs.curved])
         if self.softness is not None:
-            mean = mean if term.profile else term.linear.T.dot(self.mix)
+            mean = self.forces(self.mix)
             if term.ball:
                 mean[-1] = -self.marginal
-            curvature += (mean * self.softness)[:, None] * mean
-        return term.hessian(curvature)
+            curvature.add(mean[:, None], self.softness[None])
+        return curvature.in_x()
 
     def border(self) -> tuple[Array, float]:
         """How the owner's value responds to x, and how it gives way to its own multiplier."""
@@ -91,12 +91,12 @@ class Samples:
 
     def right_side(self, push: Array) -> tuple[Array, float]:
         """The term's gradient and its value, once its masses have answered to `push`."""
-        masses, mean, gained = self._answer(push, 0.0, 0.0)
+        masses, mean = self._answer(push, 0.0, 0.0)
         masses += self.pi
         forces = self.forces(masses)
         if self.term.ball:
-            forces[-1, 0] = -self.nu * self.spent - self.marginal.dot(gained)
-        return self.term.pull(forces), self.value + self.share.dot(mean)
+            forces[-1, 0] = -self.nu * self.spent - self.marginal.dot(self.softness * mean)
+        return self.term.pull(forces), self.value + self.share.dot(mean) if self.term.owner else 0.0
 
     def step(self, push: Array, dx: Array, dnu: float) -> Array:
         """The change of the masses. Keeps `du` and `rise`, the changes of `u` and `heights`."""
@@ -116,18 +116,17 @@ class Samples:
             forces += self.term.inner.T.dot(curved)
         return forces
 
-    def _answer(self, push: Array, dprice: float, dnu: float) -> tuple[Array, Any, Any]:
-        """The change of the masses, the mean push, and the change of q."""
+    def _answer(self, push: Array, dprice: float, dnu: float) -> tuple[Array, Array]:
+        """The change of the masses, and the mean push."""
         if self.term.cap:
-            return self.stiffness * push, self.share, None
-        mean = self.term.add_pieces(self.mix * push)
-        change = push - mean
-        change *= self.stiffness
-        gained = None
+            return self.stiffness * push, self.share
+        ds = mean = self.term.add_pieces(self.mix * push)
         if self.term.ball:
-            gained = self.softness * (mean - dprice * self.marginal if dprice else mean)
+            ds = self.follow * mean
+            if dprice:
+                ds += self.yielding * (dprice * self.marginal)
+        change = push - ds
+        change *= self.stiffness
         if dnu:
-            gained = dnu * self.share if gained is None else gained + dnu * self.share
-        if gained is not None:
-            change += self.mix * gained
-        return change, mean, gained
+            change += self.mix * (dnu * self.share)
+        return change, mean

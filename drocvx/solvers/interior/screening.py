@@ -19,11 +19,11 @@ _SAFETY = 1.5  # a settled sample is this many of the last step's moves from a c
 
 def screened(
     before: NewtonSystem, system: NewtonSystem, shares: Array
-) -> tuple[NewtonSystem, Array]:
-    """The system without the samples that the step from `before` shows to be settled."""
+) -> tuple[NewtonSystem, Array] | None:
+    """The system without the samples that the step from `before` shows to be settled, if any."""
     choices = list(map(_open_rows, before.terms, system.terms))
     if all(choice is None for choice in choices):
-        return system, shares
+        return None
     program = system.program
     slopes, offsets, terms = program.slopes.copy(), program.offsets.copy(), list(program.terms)
     kept = [program.split(pairs) for pairs in (system.at.z, system.at.pi, shares)]
@@ -32,10 +32,11 @@ def screened(
             continue
         term, rows = samples.term, np.flatnonzero(still_open)
         if not term.cap:
-            masses = (samples.heights == samples.heights.max(axis=0)) * 1.0
-            masses *= term.weights * ~still_open / term.add_pieces(masses)
-            slopes[term.owner] += term.pull(term.linear.T.dot(masses))
-            offsets[term.owner] += np.vdot(masses, term.offset)
+            straight = samples.z[term.straight]
+            highest = straight == straight.min(axis=0)
+            masses = highest * (term.weights * ~still_open / highest.sum(axis=0))
+            slopes[term.owner] += term.pull(term.linear[term.straight].T.dot(masses))
+            offsets[term.owner] += np.vdot(masses, term.offset[term.straight])
         terms[k] = term.restricted(rows)
         for parts in kept:
             parts[k + 1] = parts[k + 1].take(rows, axis=1)
@@ -46,20 +47,20 @@ def screened(
 
 def _open_rows(before: Samples, samples: Samples) -> Array | None:
     """A mask of the samples that may yet change piece; None if too few are settled to bother."""
-    term = samples.term
+    term, pairs = samples.term, samples.term.pairs
     if term.ball or term.shape[1] < max(_FEWEST, 8 * term.shared.shape[1]):
         return None
     if term.cap:
-        margin, move = -samples.heights.max(axis=0), before.rise.max()
+        margin, reach = -samples.heights.max(axis=0), _SAFETY * before.rise.max()
+    elif len(pairs.first) and len(straight := samples.z[term.straight]):
+        nearest, slacks = straight.min(axis=0), np.abs(samples.z)
+        runner_up = np.maximum(*pairs.of(slacks)).min(axis=0)
+        move = np.abs(np.subtract(*pairs.of(before.rise))).max()
+        margin, reach = runner_up - nearest, np.maximum(_SAFETY * move, 3 * nearest)
     else:
-        top = samples.heights.max(axis=0)
-        highest = samples.heights == top
-        margin = top - np.where(highest, -np.inf, samples.heights).max(axis=0)
-        margin[(term.add_pieces(highest) > 1) | highest[: len(samples.u)].any(axis=0)] = 0
-        move = (before.rise.max(axis=0) - before.rise.min(axis=0)).max()
-    reach = _SAFETY * move if term.cap else np.maximum(_SAFETY * move, 3 * samples.z.min(axis=0))
+        return None
     still_open = margin < reach
-    if still_open.sum() > 0.6 * len(margin):
+    if np.count_nonzero(still_open) > 0.6 * len(margin):
         return None
     reserve = 4 * term.shared.shape[1]  # enough to hold x in place
     return still_open | (margin <= np.partition(margin, reserve)[reserve])

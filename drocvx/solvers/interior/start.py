@@ -9,36 +9,38 @@ from drocvx.solvers.interior.program import Program
 from drocvx.solvers.interior.term import Term
 from drocvx.validation import Array
 
-_HEAVY = 0.3  # the share of the gap for a constraint that holds a whole term
+_HEAVY = 0.3  # the share of the gap for a constraint that speaks for every sample of a term
+_NEAR = 0.4  # how far off the fitted origin is taken to be, as a share of the sizes
 
 
 def starting_point(program: Program, probe: Array, caution: float) -> Iterate:
     """Sizes are judged by what a step of `probe` changes, and multiplied by `caution`."""
-    probe = probe.copy()
+    probe, heights = (
+        probe.copy(),
+        [term.pieces(np.zeros(term.channel_shape))[0] for term in program.terms],
+    )
     for _ in range(3):
-        sizes, spans = _sizes(program, probe)
+        sizes, spans = _sizes(program, probe, heights)
         if not _size_other_variables(program, probe, sizes, spans):
             break
     gap = caution * (sizes[0] or sizes.max() or 1.0)
     sizes[sizes == 0] = gap
+    gap *= _NEAR
     count = len(sizes) - 1 + sum(math.prod(term.shape) for term in program.terms)
     at = Iterate(0 * probe, np.empty(count), np.empty(count))
     (slack, *slacks), (own, *masses) = program.split(at.z), program.split(at.pi)
     slack[:] = math.sqrt(caution) * sizes[1:]
     own[:] = gap / count / slack
-    for owner in {term.owner for term in program.terms} - {0}:
-        own[owner - 1] = _HEAVY * gap / slack[owner - 1]
+    for row in {*program.floors, *(term.owner for term in program.terms)} - {0}:
+        own[row - 1] = _HEAVY * gap / slack[row - 1]
     nu, price_column = np.concatenate([[1.0], own]), len(probe) - program.prices
-    for term, span, z, pi in zip(program.terms, spans, slacks, masses):
-        heights, nominal = _heights(term, at.x), nu[term.owner] * term.weights
-        room = max(span, gap * z.size / count / nominal.sum())
-        if term.cap:  # few samples will reach it, so the highest start with most of the mass
-            z[:] = heights.max() - heights + 0.3 * room
-            pi[:] = (z.min() / z) ** 4
-            pi *= nominal.sum() / pi.sum()
+    for term, height, span, z, pi in zip(program.terms, heights, spans, slacks, masses):
+        mass = nu[term.owner] * term.weights.sum()
+        room = max(_NEAR * span, gap * z.size / count / mass)
+        if term.cap:
+            z[:], pi[:] = _under_cap(height, room, mass)
             continue
-        z[:] = heights.max(axis=0) - heights + room
-        pi[:] = nominal / z / (1 / z).sum(axis=0)
+        z[:], pi[:] = _under_level(program, term, height, room, nu[term.owner])
         if term.ball:
             price = room / math.sqrt(2 * term.ball.radius)
             slack[term.price - 1] = at.x[price_column] = price
@@ -48,18 +50,41 @@ def starting_point(program: Program, probe: Array, caution: float) -> Iterate:
     return at
 
 
-def _heights(term: Term, x: Array) -> Array:
-    return term.pieces(term.channels(x))[0]
+def _under_level(
+    program: Program, term: Term, heights: Array, room: float, nu: float
+) -> tuple[Array, Array]:
+    """Slacks and masses, with each sample's level `room` above its highest piece."""
+    level = heights[: len(heights) - term.ceiling].max(axis=0) + room
+    z, weights = level - heights, nu * term.weights
+    if not term.ceiling:
+        return z, _shared_out(weights, z)
+    free = program.slopes[term.owner] @ (term.linear[-1, len(term.designs) :] @ term.shared)
+    slacks, masses = _under_cap(level, room, nu * free)
+    z[-1] = -slacks
+    return z, np.concatenate([_shared_out(weights + masses, z[:-1]), -masses[None]])
 
 
-def _sizes(program: Program, probe: Array) -> tuple[Array, list[float]]:
+def _shared_out(weights: Array, z: Array) -> Array:
+    """Masses that add up to the weights, and have the same product with each slack."""
+    masses = 1 / z
+    return masses * (weights / masses.sum(axis=0))
+
+
+def _under_cap(heights: Array, room: float, mass: float) -> tuple[Array, Array]:
+    """Slacks and masses. Few samples will reach a cap, so the highest start with the most mass."""
+    slacks = heights.max() + room - heights
+    masses = np.square(np.square(room / slacks))
+    return slacks, masses * (mass / masses.sum())
+
+
+def _sizes(program: Program, probe: Array, heights: list[Array]) -> tuple[Array, list[float]]:
     """The size of each function, and of one sample of each term."""
-    sizes = np.abs(program.offsets) + np.abs(program.slopes) @ np.abs(probe)
+    sizes = np.abs(program.offsets) + np.abs(program.slopes).dot(np.abs(probe))
     sizes[0] -= abs(program.offsets[0])
     spans = []
-    for term in program.terms:
-        here, there = _heights(term, 0 * probe), _heights(term, probe)
-        total = term.weights @ (np.abs(here.max(axis=0)) + np.abs(there - here).max(axis=0))
+    for term, here in zip(program.terms, heights):
+        there = term.pieces(term.channels(probe))[0]
+        total = term.weights.dot(np.abs(here.max(axis=0)) + np.abs(there - here).max(axis=0))
         sizes[term.owner] += total
         spans.append(total / term.weights.sum())
     return sizes, spans

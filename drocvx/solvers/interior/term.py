@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from drocvx.losses.linear import SmoothProfile
+from drocvx.solvers.interior.pairs import Pairs
 from drocvx.validation import Array
 
 _CHUNK = 200_000  # entries of a design that are weighted at a time, so that they stay in cache
@@ -28,6 +29,7 @@ class Term:
     ball: Any
     price: int  # for a ball, the constraint `-price <= 0`; the last channel is then the price
     cap: bool
+    ceiling: bool  # whether the last piece is one; its slack and its mass are then negative
     designs: list[Array]  # each has a row per variable and a column per sample
     shared: Array
     linear: Array
@@ -36,11 +38,17 @@ class Term:
     gain: Array
     inner: Array
     inner_offset: Array
+    pairs: Pairs
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int]:
         """Pieces, and samples."""
         return len(self.linear), len(self.weights)
+
+    @property
+    def straight(self) -> slice:
+        """The pieces that are neither curved nor a ceiling."""
+        return slice(len(self.inner), len(self.linear) - self.ceiling)
 
     @cached_property
     def add_pieces(self) -> Any:
@@ -58,19 +66,23 @@ class Term:
         return [row_norms(design) / np.sqrt(len(self.weights)) for design in self.designs]
 
     @cached_property
-    def pairs(self) -> tuple[Array, Array, Array]:
-        """Each pair of pieces, and the outer square of the difference of their linear parts."""
-        pairs = [(k, other) for k in range(len(self.linear)) for other in range(k)]
-        first, second = np.array(pairs, dtype=int).reshape(-1, 2).T
-        return first, second, outer_squares(self.linear[first] - self.linear[second])
+    def channel_shape(self) -> tuple[int, int]:
+        """Channels, and samples."""
+        return self.linear.shape[1], len(self.weights)
 
     @cached_property
-    def _ones(self) -> Array:
+    def blocks(self) -> list[list[tuple[slice, Array]]]:
+        """Each design in parts that stay in cache, less the rows of zeros at its end."""
+        return list(map(_blocks, self.designs))
+
+    @cached_property
+    def ones(self) -> Array:
+        """One for each sample."""
         return np.ones(len(self.weights))
 
     def channels(self, x: Array) -> Array:
         """The value of each channel at each sample."""
-        values = np.empty((self.linear.shape[1], len(self.weights)))
+        values = np.empty(self.channel_shape)
         for c, design in enumerate(self.designs):
             x.dot(design, values[c])
         if len(self.shared):
@@ -79,27 +91,9 @@ class Term:
 
     def pull(self, forces: Array) -> Array:
         """The transpose of `channels`."""
-        total = forces[len(self.designs) :].dot(self._ones).dot(self.shared)
+        total = forces[len(self.designs) :].dot(self.ones).dot(self.shared)
         for c, design in enumerate(self.designs):
             total += design.dot(forces[c])
-        return total
-
-    def hessian(self, curvature: Array) -> Array:
-        """The sum over samples of a curvature between channels, as a curvature in x."""
-        count = len(self.designs)
-        total = self.shared.T.dot(curvature[count:, count:].dot(self._ones)).dot(self.shared)
-        for c, design in enumerate(self.designs):
-            cross = curvature[c, count:].dot(design.T).T.dot(self.shared)
-            root, width = np.sqrt(curvature[c, c]), max(256, _CHUNK // len(design))
-            for start in range(0, design.shape[1], width):
-                part = slice(start, start + width)
-                weighted = design[:, part] * root[part]
-                total += weighted.dot(weighted.T)
-                for other in range(c):
-                    weighted = design[:, part] * curvature[c, other, part]
-                    cross += weighted @ self.designs[other][:, part].T
-            total += cross
-            total += cross.T
         return total
 
     def pieces(self, channels: Array) -> tuple[Array, Array]:
@@ -132,11 +126,15 @@ class Term:
         )
 
 
-def outer_squares(rows: Array) -> Array:
-    """`outer(row, row)` for each row, flattened into a column."""
-    return (rows.T * rows.T[:, None]).reshape(rows.shape[1] ** 2, len(rows))
+def _blocks(design: Array) -> list[tuple[slice, Array]]:
+    used = len(design)
+    while used > 1 and not np.count_nonzero(design[used - 1]):
+        used -= 1
+    width = max(256, _CHUNK // used)
+    parts = (slice(start, start + width) for start in range(0, design.shape[1], width))
+    return [(part, design[:used, part]) for part in parts]
 
 
 def row_norms(matrix: Array) -> Array:
     """The Euclidean norm of each row, with no copy of the matrix."""
-    return np.sqrt(np.einsum("ij,ij->i", matrix, matrix))
+    return np.sqrt(np.vecdot(matrix, matrix))
