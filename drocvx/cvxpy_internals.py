@@ -95,6 +95,11 @@ def is_plain(variable: cp.Variable) -> bool:
                for name, value in attributes)  # fmt: skip
 
 
+def is_discrete(variable: cp.Variable) -> bool:
+    """Whether any entry of a variable is integer or boolean."""
+    return bool(variable.attributes["boolean"] or variable.attributes["integer"])
+
+
 def discrete_entries(variable: cp.Variable) -> tuple[Array, Array]:
     """Masks of the entries that are integer (boolean ones included), and that are boolean."""
     boolean, integer = masks = np.zeros((2, variable.size), dtype=bool)
@@ -106,9 +111,9 @@ def discrete_entries(variable: cp.Variable) -> tuple[Array, Array]:
 
 def continuous(variable: cp.Variable) -> cp.Variable:
     """The variable without integrality, which CVXPY does not pass to a solver of every cone."""
-    attributes = variable.attributes
-    if not (attributes["boolean"] or attributes["integer"]):
+    if not is_discrete(variable):
         return variable
+    attributes = variable.attributes
     nonneg = attributes["nonneg"] or attributes["boolean"] is True
     return cp.Variable(
         variable.shape, **attributes | {"boolean": False, "integer": False, "nonneg": nonneg}

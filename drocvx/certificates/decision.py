@@ -61,8 +61,10 @@ class Verdict:
         """A row whose terms all vanish has no scale, so dust that a solver leaves in place of
         zero is forgiven, if the decision is feasible without it."""
         broken = violations(problem, slack)
+        if not broken:
+            return broken
         dust = slack * np.clip(largest_entry(self.decision), 1e-4, 1)
-        if broken and (worst := max(broken.values())) <= dust:
+        if (worst := max(broken.values())) <= dust:
             assign(snapped(self.decision, min(dust, 10 * worst)))
             broken = broken if violations(problem, slack) else {}
             assign(self.decision)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import cvxpy as cp
 import numpy as np
 
-from drocvx.cvxpy_internals import AffAtom, Pnorm, is_plain, rounded
+from drocvx.cvxpy_internals import AffAtom, Pnorm, is_discrete, is_plain, rounded
 from drocvx.modeling.risk import Risk
 from drocvx.validation import Array
 
@@ -18,7 +18,7 @@ def violations(problem: cp.Problem, slack: float) -> dict[str, float]:
     """By name, each violation that is more than a share `slack` of the terms in its row."""
     found = {name: _excess(constraint, slack) for name, constraint in _constraints(problem)}
     for variable in filter(is_plain, problem.variables()):
-        if variable.attributes["integer"] or variable.attributes["boolean"]:
+        if is_discrete(variable):
             distance = float(np.abs(rounded(variable, variable.value) - variable.value).max())
             found[f"the integrality of {variable.name()}"] = distance * (distance > slack)
     return {name: excess for name, excess in found.items() if excess}
@@ -56,6 +56,6 @@ def _excess(constraint: cp.Constraint, slack: float) -> float:
     sizes = [magnitude(argument) for argument in constraint.args]
     if not isinstance(constraint, cp.constraints.Inequality | cp.constraints.Equality):
         sizes = [np.max(size) for size in sizes]
-    if all(v.attributes["integer"] or v.attributes["boolean"] for v in constraint.variables()):
+    if all(map(is_discrete, constraint.variables())):
         slack = _WHOLE
     return float(np.where(residual <= slack * sum(sizes), 0, residual).max())

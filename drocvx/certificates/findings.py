@@ -83,12 +83,15 @@ def _far_along_easy_rows(
     loss: LinearLoss, rows: np.ndarray, margins: np.ndarray, free: Decision
 ) -> Decision:
     """Go far in a direction that widens the large margins and leaves the others alone."""
-    X, easy = loss.points[rows], margins > _EASY
-    design = np.c_[dense(X), np.ones((len(rows), len(free) - 1))]
-    gram = (hard := design[~easy]).T @ hard
-    sizes = np.sqrt(gram.diagonal())
-    if sizes.all() and np.linalg.eigvalsh(gram / np.outer(sizes, sizes))[0] > 1e-10:
+    easy = margins > _EASY
+
+    def design_of(chosen: np.ndarray) -> np.ndarray:
+        return np.column_stack([dense(loss.points[chosen]), np.ones((len(chosen), len(free) - 1))])
+
+    hard = rows[~easy]
+    if any(_has_full_rank(design_of(some)) for some in (hard[: 8 * loss.points.shape[1]], hard)):
         return {}  # the other rows pin every direction down
+    design = design_of(rows)
     units = np.where(design.any(axis=0), np.linalg.norm(design, axis=0), 1)
     design *= loss.sign[rows, None] / units
     basis = scipy.linalg.null_space(np.linalg.qr(design[~easy], mode="r"), rcond=1e-13)
@@ -97,8 +100,14 @@ def _far_along_easy_rows(
     gains = design[easy] @ direction
     if gains.max() < 1 or gains.min() < -1e-9:
         return {}
-    far = np.split(current + 1e3 * direction / units, [X.shape[1]])
+    far = np.split(current + 1e3 * direction / units, [loss.points.shape[1]])
     return {variable: value.reshape(variable.shape) for variable, value in zip(free, far)}
+
+
+def _has_full_rank(matrix: np.ndarray) -> bool:
+    gram = matrix.T @ matrix
+    sizes = np.sqrt(gram.diagonal())
+    return bool(sizes.all() and np.linalg.eigvalsh(gram / np.outer(sizes, sizes))[0] > 1e-10)
 
 
 def _linear_models(problem: cp.Problem) -> Iterator[tuple[Risk, LinearLoss, cp.Variable]]:

@@ -136,9 +136,10 @@ _TYPES = {
 
 def risks_in(*nodes: Any) -> list[Risk]:
     """Every distinct risk in some expressions, constraints or objectives; inner ones first."""
-    found: dict[int, Risk] = {}
-    for node in nodes:
-        found |= {id(risk): risk for risk in risks_in(*node.args)}
+    found: list[Risk] = []
+    waiting = list(nodes)
+    while waiting:
+        waiting += (node := waiting.pop()).args
         if isinstance(node, Risk):
-            found[id(node)] = node
-    return list(found.values())
+            found.append(node)
+    return list({id(risk): risk for risk in reversed(found)}.values())

@@ -10,6 +10,7 @@ import cvxpy as cp
 import numpy as np
 import scipy.sparse as sp
 
+from drocvx.ambiguity.reweighting.roots import crossing
 from drocvx.ambiguity.wasserstein.least_squares import LeastSquares
 from drocvx.geometry.norms import Norm
 from drocvx.modeling.risk import Risk
@@ -65,20 +66,15 @@ def _ridge_fit(gram: Array, moments: Array, power: float, radius: float) -> Arra
     squares, basis = np.linalg.eigh(gram)
     squares, loads = np.maximum(squares, 0), moments @ basis
 
-    def balance(log_penalty: float) -> float:
-        penalty = math.exp(log_penalty)
+    def balance(penalty: Array) -> float:
         coef = loads / (squares + penalty)
-        length = coef @ coef
-        return penalty**2 * length - radius**2 * (power - loads @ coef - penalty * length)
+        pull = penalty[0] * coef.dot(coef)
+        error = max(power - loads.dot(coef) - pull, 1e-300)
+        return np.log(penalty[0] * pull / error) / 2 - math.log(radius)
 
     if not (radius > 0 and power > 0):
         return None
     if loads @ loads <= radius**2 * power:
         return 0 * moments
-    low, high = math.log(squares[-1]) - 35, math.log(squares[-1]) + 35
-    if not balance(low) < 0 < balance(high):
-        return None
-    while high - low > 1e-12:
-        middle = (low + high) / 2
-        low, high = (middle, high) if balance(middle) < 0 else (low, middle)
-    return basis @ (loads / (squares + math.exp(low)))
+    place, penalty = crossing(lambda x: squares[-1:] * math.exp(x), balance, -3.0, 35)
+    return basis @ (loads / (squares + penalty)) if abs(place) < 35 else None

@@ -124,6 +124,10 @@ class Reweighted(Adversary):
             price=response.price,
         )
 
+    def value(self, values: Values) -> float:
+        losses = self.loss.values(values)[self.rows]
+        return float(self.ambiguity.oracle(losses, self.p[self.rows]).value)
+
     def gradient(self, values: Values) -> list[Array]:
         return self.loss.gradient(values, self.respond(values).weights)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from drocvx.ambiguity.reformulation import Formula, Reformulation, derived
 from drocvx.ambiguity.reweighting.ball import bounded_by
+from drocvx.ambiguity.reweighting.base import Response
 from drocvx.ambiguity.reweighting.divergence import primal_formula
 from drocvx.ambiguity.reweighting.power import PowerDivergence
 from drocvx.validation import Array
@@ -44,6 +45,19 @@ class ChiSquare(PowerDivergence):
             r"\min_{\eta,\ \lambda \ge 0}\ \eta + \lambda r + \frac{\lambda}{2}\, \mathbb{E}"
             r"\left[\left(1 + \frac{w - \eta}{\lambda}\right)_+^2 - 1\right]",
         )
+
+    def oracle(self, w: Array, p: Array) -> Response:
+        with np.errstate(over="ignore", invalid="ignore"):
+            mean = float(p.dot(w))
+            deviations = w - mean
+            deviations -= (rest := float(p.dot(deviations)))  # a large offset costs no accuracy
+            variance = float(p.dot(deviations * deviations))
+        price = math.sqrt(variance / (2 * self.radius)) if self.radius else 0.0
+        if not (variance > max(rest * rest, 1e-250) and -deviations.min() < price < math.inf):
+            return super().oracle(w, p)
+        q = p * (1 + deviations / price)
+        value = mean + (rest + variance / price)
+        return Response(value, q, {"eta": mean + rest, "lambda": price}, price)
 
     def _tilt(self, steepness: float, scores: Array, p: Array) -> Array:
         t = np.maximum(1 + math.exp(steepness) * scores, 0)

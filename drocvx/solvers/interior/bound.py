@@ -37,12 +37,14 @@ def dual_bound(system: NewtonSystem) -> tuple[float, Multipliers, Array]:
     gross: Any = None
     for remaining in reversed(range(_PROJECTIONS)):
         multipliers = _admissible(system, pi, slopes)
-        gradient, sizes = _gradient(system, multipliers)
-        gross = sizes if gross is None else gross
+        gradient = _gradient(system, multipliers)
+        gross = _gross(system, multipliers) if gross is None else gross
         missed = np.abs(gradient) > _ROUNDING * gross * (1 if remaining else 100)
         if not missed[program.pinned :].any():
             charge = _REACH * np.abs(gradient) @ np.abs(system.at.x)
             return _lagrangian(system, multipliers) - charge, multipliers, gradient
+        if not system.factor():
+            break
         pi = np.concatenate([multipliers.nu[1:], *map(np.ravel, multipliers.masses)])
         change = system.complete(gradient, 0 * system.slack, [0.0] * len(system.terms))[1]
         pi, slopes = pi + change, multipliers.slopes
@@ -68,7 +70,7 @@ def _admissible(system: NewtonSystem, pi: Array, slopes: list[Array]) -> Multipl
                 masses[k] *= kept + (1 - kept) * term.centre * nominal / total
                 spent = term.weights @ term.ball.f(masses[k].sum(axis=0) / nominal)
             nu[term.price] = nu[term.owner] * max(term.ball.radius - spent, 0)
-        elif term.ceiling:
+        elif term.free:
             masses[k][:-1] *= (nominal - masses[k][-1]) / masses[k][:-1].sum(axis=0)
         elif not term.cap:
             masses[k] *= nominal / total
@@ -79,23 +81,29 @@ def _admissible(system: NewtonSystem, pi: Array, slopes: list[Array]) -> Multipl
     return Multipliers(nu, masses, slopes, forces)
 
 
-def _gradient(system: NewtonSystem, multipliers: Multipliers) -> tuple[Array, Array]:
-    """The Lagrangian's gradient in x, and the size of the terms that cancel in it."""
-    nu, slopes = multipliers.nu, system.program.slopes
-    gradient, gross = nu @ slopes, nu @ np.abs(slopes)
-    for s, masses, curved, forces in zip(
-        system.terms, multipliers.masses, multipliers.slopes, multipliers.forces
-    ):
-        term = s.term
+def _gradient(system: NewtonSystem, multipliers: Multipliers) -> Array:
+    """The Lagrangian's gradient in x."""
+    nu = multipliers.nu
+    gradient = nu.dot(system.program.slopes)
+    for term, masses, forces in zip(system.program.terms, multipliers.masses, multipliers.forces):
         gradient += term.pull(forces)
-        sizes = np.abs(term.linear.T) @ np.abs(masses) + np.abs(term.inner.T) @ np.abs(curved)
-        gross += sizes[len(term.designs) :].sum(axis=1) @ np.abs(term.shared)
-        gross += sum(norms * size.sum() for norms, size in zip(term.design_sizes, sizes))
         if term.ball:
-            ratio = masses.sum(axis=0) / (nu[term.owner] * term.weights)
-            gradient -= nu[term.owner] * (term.weights @ term.ball.f(ratio)) * term.shared[-1]
+            ratio = term.add_pieces(masses) / (nu[term.owner] * term.weights)
+            gradient -= nu[term.owner] * term.weights.dot(term.ball.f(ratio)) * term.shared[-1]
+    return gradient
+
+
+def _gross(system: NewtonSystem, multipliers: Multipliers) -> Array:
+    """The size of the terms that cancel in that gradient."""
+    nu = multipliers.nu
+    gross = nu.dot(np.abs(system.program.slopes))
+    for term, masses, curved in zip(system.program.terms, multipliers.masses, multipliers.slopes):
+        sizes = np.abs(masses.dot(term.ones)).dot(np.abs(term.linear))
+        sizes += np.abs(curved).dot(term.ones).dot(np.abs(term.inner))
+        gross += sizes.dot(np.vstack([*term.design_sizes, np.abs(term.shared)]))
+        if term.ball:
             gross += nu[term.owner] * math.sqrt(term.ball.radius) * term.shared[-1]
-    return gradient, gross
+    return gross
 
 
 def _lagrangian(system: NewtonSystem, multipliers: Multipliers) -> float:

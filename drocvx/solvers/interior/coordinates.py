@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 import scipy.linalg
+from scipy.linalg.lapack import dpocon, dpotrs
 
+from drocvx.solvers.cholesky import upper_factor
 from drocvx.solvers.interior.affine import decline
 from drocvx.solvers.interior.program import Program
 from drocvx.solvers.interior.term import Term, row_norms
@@ -53,36 +55,33 @@ class Coordinates:
         self.program = replace(self.program, pinned=rank)
 
     def _fit(self) -> None:
-        term = max(self.program.terms, key=_data_size)
+        terms = self.program.terms
+        term = max(terms, key=_data_size) if len(terms) > 1 else terms[0]
         design, target = _leading_form(term, self.basis.shape[1])
-        gram = design @ design.T
-        used = np.flatnonzero(gram.diagonal() * (np.arange(len(gram)) >= self.program.pinned))
-        self.probe = np.zeros(len(gram))
+        self.probe, start = np.zeros((2, len(design)))
+        squares = np.vecdot(design, design)
+        squares[: self.program.pinned] = 0
+        (used,) = squares.nonzero()
         if not len(used):
-            self._shift(self.probe)
+            self._shift(start)
             return
-        norms = np.sqrt(gram.diagonal()[used])
-        squares, vectors = np.linalg.eigh(gram[np.ix_(used, used)] / np.outer(norms, norms))
-        collinear = squares[0] < 1e-6 * squares[-1]
-        if collinear:  # the Gram matrix has lost the small directions
-            triangle = np.linalg.qr(design[used].T, mode="r") / norms
-            _, values, rows = np.linalg.svd(triangle)
-            squares, vectors = np.pad(values, (0, len(used) - len(values))) ** 2, rows.T
-        directions = np.zeros((len(gram), len(used)))
-        directions[used] = vectors / norms[:, None]
-        # The fit leaves weak directions alone: a penalty may forbid the huge steps they need.
-        strength = np.where(squares > 1e-8 * squares.max(), squares, np.inf)
-        start = directions @ (directions.T @ (design @ target) / strength)
-        residual, size = np.linalg.norm(start @ design - target), np.linalg.norm(target)
+        norms = np.sqrt(squares[used])
+        rows = design[: len(used)] if used[-1] < len(used) else design[used]  # no copy, if it can
+        factor = upper_factor(rows.dot(rows.T) / (norms * norms[:, None]))
+        if factor is not None and dpocon(factor, 1.0)[0] > 2e-6:
+            start[used], rotation = dpotrs(factor, rows.dot(target) / norms)[0] / norms, None
+        else:  # the Gram matrix has lost the small directions
+            rotation = np.eye(len(design))
+            start[used], rotation[np.ix_(used, used)] = _principal_fit(rows, norms, target)
+        residual, size = np.linalg.norm(start.dot(design) - target), np.linalg.norm(target)
         length = residual if residual > 1e-11 * size else size or np.sqrt(len(target))
         self._shift(start * _stretch(term, start))
-        self.probe[used] = length * (-1) ** np.arange(len(used)) / np.sqrt(len(used))
-        if collinear:
-            rotation = np.eye(len(gram))
-            rotation[:, used] = directions
-            self._rotate(rotation)
-        else:
+        self.probe[used] = length / len(used) ** 0.5
+        self.probe[used[1::2]] *= -1
+        if rotation is None:
             self.probe[used] /= norms
+        else:
+            self._rotate(rotation)
 
     def _shift(self, origin: Array) -> None:
         self.origin = self.origin + self.basis @ origin
@@ -110,12 +109,22 @@ class Coordinates:
         self.program = replace(old, slopes=rows(old.slopes), terms=terms)
 
 
+def _principal_fit(rows: Array, norms: Array, target: Array) -> tuple[Array, Array]:
+    """A least-squares fit by collinear rows, and directions in which they are orthogonal."""
+    _, values, vectors = np.linalg.svd(np.linalg.qr(rows.T, mode="r") / norms)
+    squares, directions = np.pad(values, (0, len(rows) - len(values))) ** 2, (vectors / norms).T
+    # The fit leaves weak directions alone: a penalty may forbid the huge steps they need.
+    strength = np.where(squares > 1e-8 * squares.max(), squares, np.inf)
+    return directions @ (rows @ target @ directions / strength), directions
+
+
 def _stretch(term: Term, x: Array) -> int:
     """A least-squares fit to labels is timid, so double it while the losses fall by a fifth."""
     channels, previous = term.channels(x), math.inf
     for factor in (1, 2, 4):
-        heights = term.pieces(factor * channels)[0][: term.shape[0] - term.ceiling]
-        if not 0 <= (loss := term.weights.dot(heights.max(axis=0))) < 0.8 * previous:
+        heights = term.pieces(factor * channels)[0][term.losses].max(axis=0)
+        loss = term.weights.dot(heights) + (term.free and term.free * heights.max())
+        if not 0 <= loss < 0.8 * previous:
             return max(1, factor // 2)
         previous = loss
     return factor
@@ -138,7 +147,7 @@ def _leading_form(term: Term, width: int) -> tuple[Array, Array]:
         mix, offset = linear[steepest], offsets[steepest]
     lead = mix[np.abs(mix).argmax()] or 1
     design = term.designs[0] if count == 1 else np.tensordot(mix / lead, term.designs, 1)
-    return design, np.broadcast_to(-offset / lead, len(term.weights))
+    return design, term.ones * (offset / -lead)
 
 
 def _data_size(term: Term) -> int:

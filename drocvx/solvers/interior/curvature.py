@@ -18,29 +18,34 @@ class Curvature:
         """Start with the directions that all samples share, which have a row of strengths each."""
         self.term, pairs = term, term.pairs
         self.rows = pairs.products.dot(strengths).reshape(len(term.designs), *term.channel_shape)
-        self.corner = (pairs.shared * strengths.dot(term.ones)).dot(pairs.shared.T)
+        if len(term.shared):
+            self.corner = (pairs.shared * strengths.dot(term.ones)).dot(pairs.shared.T)
 
     def add(self, directions: Array, strengths: Array) -> None:
-        """Add directions that differ by sample: for each channel, an array like `strengths`."""
+        """Add a direction that differs by sample: a row for each channel."""
         scaled, count = directions * strengths, len(self.rows)
-        for row, own in zip(self.rows, scaled):
-            for k in range(len(strengths)):
-                row += own[k] * directions[:, k]
-        shape = len(self.corner), strengths.size
-        self.corner += scaled[count:].reshape(shape).dot(directions[count:].reshape(shape).T)
+        self.rows += scaled[:count, None] * directions
+        if len(self.term.shared):
+            self.corner += scaled[count:].dot(directions[count:].T)
 
     def in_x(self) -> Array:
         """The Hessian in x."""
         term, count = self.term, len(self.rows)
-        total = term.shared.T.dot(self.corner).dot(term.shared)
-        for c, (design, row) in enumerate(zip(term.designs, self.rows)):
-            cross = np.matmul(design, row[count:, :, None])[:, :, 0].T.dot(term.shared)
+        if len(term.shared):
+            half = 0.5 * self.corner.dot(term.shared)
+            for design, row in zip(term.designs, self.rows):
+                half += np.matmul(design, row[count:, :, None])[:, :, 0]
+            total = half.T.dot(term.shared)
+            total = total + total.T
+        else:
+            total = np.zeros((term.shared.shape[1],) * 2)
+        for c, row in enumerate(self.rows):
             root = np.sqrt(row[c])
             for part, block in term.blocks[c]:
                 used, weighted = len(block), block * root[part]
                 total[:used, :used] += weighted.dot(weighted.T)
                 for other in range(c):
-                    cross[:used] += (block * row[other, part]) @ term.designs[other][:, part].T
-            total += cross
-            total += cross.T
+                    cross = (block * row[other, part]) @ term.designs[other][:, part].T
+                    total[:used] += cross
+                    total[:, :used] += cross.T
         return total

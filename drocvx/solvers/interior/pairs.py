@@ -26,9 +26,9 @@ class Pairs:
         steady = np.concatenate([inner, contrasts[self.curved :]]).T
         self.products = (steady[:designs, None] * steady).reshape(designs * channels, len(steady.T))
         self.shared = steady[designs:]
-        rates = signs[: self.curved, : len(inner)] * inner.T[:, None]
+        rates = signs[: self.curved, None, : len(inner)] * inner.T
         self._rates = rates.reshape(channels * self.curved, len(inner))
-        self._constants = contrasts[: self.curved].T[:, :, None]
+        self._constants = contrasts[: self.curved, :, None]
 
     def of(self, values: Array) -> tuple[Array, Array]:
         """From a row for each piece, the rows of each pair."""
@@ -36,6 +36,6 @@ class Pairs:
 
     def contrasts(self, slopes: Array) -> Array:
         """The direction of each curved pair, by channel, given the slopes of the curved parts."""
-        contrasts = self._rates.dot(slopes).reshape(-1, self.curved, slopes.shape[1])
+        contrasts = self._rates.dot(slopes).reshape(*self._constants.shape[:2], slopes.shape[1])
         contrasts += self._constants
         return contrasts

@@ -1,6 +1,7 @@
 """Follow the central path with predictor and corrector steps."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,27 +19,36 @@ _STALLS = 6  # tiny steps in a row, likewise
 def checkpoints(
     program: Program, start: Iterate, tol: float, screen: bool
 ) -> Iterator[NewtonSystem]:
-    """Each factored iterate that looks accurate enough to try for a certificate."""
-    first = NewtonSystem(program, start)
-    first_gap, runaway = first.gap, first.value - 1e10 * first.gap  # as if unbounded
-    linear = not any(term.profile or term.ball for term in program.terms)
+    """Each iterate that looks accurate enough to try for a certificate."""
+    system = NewtonSystem(program, start)
+    shares = (start.pi * start.z) ** 0.8  # a path near the start, and a little more even
+    with progress("interior point") as bar:
+        path = _Path(tol, system.gap, system.value - 1e10 * system.gap, bar)
+        yield from path.follow(system, shares / shares.sum(), 1.0, screen)
+
+
+@dataclass(frozen=True)
+class _Path:
+    tol: float
+    first_gap: float
+    runaway: float  # a value that suggests an unbounded problem
+    bar: progress
 
     def follow(
-        system: NewtonSystem, shares: Array, infeasibility: float, screen: bool
+        self, system: NewtonSystem, shares: Array, infeasibility: float, screen: bool
     ) -> Iterator[NewtonSystem]:
         error, checks, stalls = 0.0, 0, 0
         for _ in range(_ITERATIONS):
             gap, size = system.gap, abs(system.value)
-            sound = 1e-40 * first_gap < gap + error < np.inf and system.value > runaway
-            if not (sound and system.factor()):
+            if not (1e-40 * self.first_gap < gap + error < np.inf and system.value > self.runaway):
                 return
-            accurate = gap + error <= tol / 100 * size and infeasibility <= 1e-6
-            if accurate or size <= 100 * gap <= 1e-7 * first_gap:  # or the optimum may be zero
+            accurate = gap + error <= self.tol / 100 * size and infeasibility <= 1e-6
+            if accurate or size <= 100 * gap <= 1e-7 * self.first_gap:  # the optimum may be zero
                 yield system
-            if (checks := checks + accurate) == _CHECKS or stalls == _STALLS:
+            if (checks := checks + accurate) == _CHECKS or stalls == _STALLS or not system.factor():
                 return
-            least = min(gap, max(error / 10, tol / 3000 * size))
-            step, primal, dual = _corrected_step(system, shares, least, linear)
+            least = min(gap, max(error / 10, self.tol / 3000 * size))
+            step, primal, dual = _corrected_step(system, shares, least)
             for _ in range(30):
                 trial = _moved(system, step, primal, dual)
                 error, expected = _surprise(system, trial, primal)
@@ -47,20 +57,17 @@ def checkpoints(
                 primal, dual = primal / 2, dual / 2
             infeasibility *= 1 - min(primal, dual)
             stalls = stalls + 1 if max(primal, dual) < 0.02 else 0
-            bar.update()
+            self.bar.update()
             worth_screening = screen and 1e-5 * size < gap < 0.3 * size
-            if worth_screening and (smaller := screened(system, trial, shares)):
-                yield from follow(*smaller, infeasibility, screen)
-                screen = False  # that was no proof, so the wrong samples were set aside
+            smaller = screened(system, trial, shares) if worth_screening else None
             system = trial
-
-    with progress("interior point") as bar:
-        shares = start.pi * start.z / first_gap  # the path runs through the starting point
-        yield from follow(first, shares, 1.0, screen)
+            if smaller:
+                yield from self.follow(*smaller, infeasibility, screen)
+                screen = False  # that was no proof, so the wrong samples were set aside
 
 
 def _corrected_step(
-    system: NewtonSystem, shares: Array, least: float, linear: bool
+    system: NewtonSystem, shares: Array, least: float
 ) -> tuple[Iterate, float, float]:
     """Mehrotra's step and its lengths: see how far the gap could fall, then aim there.
 
@@ -69,29 +76,25 @@ def _corrected_step(
     _, z, pi = system.at
     products, gap = pi * z, system.gap
     masses = system.direction(-z)[1] / pi
-    primal, dual = _longest(-1 - masses[masses.argmax()], masses[masses.argmin()], 1.0, linear)
-    second_order = masses * (1 + masses)
+    slacks = -1 - masses
+    primal, dual, second_order = _longest(slacks, 1.0), _longest(masses, 1.0), masses * slacks
     reached = (1 - primal) * gap + (dual - primal) * products.dot(masses)
-    reached -= primal * dual * products.dot(second_order)
-    target = max(gap * min(reached / gap, 1) ** 3, least)
-    if min(primal, dual) < 0.02:  # too wild a guess to learn from
-        second_order *= primal * dual
-    else:  # a change of many times a mass is never taken whole, so it counts for less
-        second_order /= 1 + 0.2 * np.sqrt(np.abs(second_order))
-    asked = target * shares / products + second_order - 1
+    reached += primal * dual * products.dot(second_order)
+    target = max(gap * min(reached / gap, 1) ** 4, least)
+    # A wild guess, or a change of several times a mass, is never taken whole.
+    wild = min(primal, dual) < 0.02
+    second_order = second_order * (primal * dual) if wild else np.maximum(second_order, -4)
+    asked = target * shares / products - second_order - 1
     dx, dpi = system.direction(asked * z)
     masses = dpi / pi
     slacks = asked - masses
     fraction = 1 - min(max(target / gap, 1e-4), 5e-3)
-    lengths = _longest(slacks[slacks.argmin()], masses[masses.argmin()], fraction, linear)
-    return Iterate(dx, slacks * z, dpi), *lengths
+    return Iterate(dx, slacks * z, dpi), _longest(slacks, fraction), _longest(masses, fraction)
 
 
-def _longest(slack: float, mass: float, fraction: float, linear: bool) -> tuple[float, float]:
-    """A fraction of the way to where a slack or a mass reaches zero, given the steepest relative
-    fall of each; at most a full step. Only in a linear program can the two lengths differ."""
-    primal, dual = fraction / max(-slack, fraction), fraction / max(-mass, fraction)
-    return (primal, dual) if linear else (min(primal, dual), min(primal, dual))
+def _longest(changes: Array, fraction: float) -> float:
+    """A fraction of the way to where some entry reaches zero; at most a full step."""
+    return fraction / max(-changes[changes.argmin()], fraction)
 
 
 def _moved(system: NewtonSystem, step: Iterate, primal: float, dual: float) -> NewtonSystem:

@@ -132,7 +132,7 @@ class Layout:
             summand.ball,
             price,
             summand.cap,
-            summand.ceiling is not None,
+            summand.free,
             designs=[self._design(channel, len(summand.weights)) for channel in own],
             shared=self._rows(list(map(Function, common)))[0],
             linear=linear,

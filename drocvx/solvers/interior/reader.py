@@ -48,7 +48,7 @@ class Reader:
 
     def _bound(self, variables: list[cp.Variable]) -> None:
         for variable in variables:
-            if not atoms.is_plain(variable) or atoms.discrete_entries(variable)[0].any():
+            if not atoms.is_plain(variable) or atoms.is_discrete(variable):
                 raise decline("integer, complex or structured-matrix variables")
             if variable.id not in self._seen:
                 self._seen.add(variable.id)

@@ -31,6 +31,8 @@ class Samples:
     def __init__(self, term: Term, x: Array, z: Array, pi: Array, nu: float, price: float) -> None:
         self.term, self.z, self.pi, self.nu, p = term, z, pi, nu, term.weights
         self.heights, self.u = term.pieces(term.channels(x))
+        if term.profile:
+            self.slope = term.gain * term.profile.slope(self.u)
         self.stiffness = pi / z
         self.total = term.add_pieces(self.stiffness)
         self.mix = self.stiffness / self.total
@@ -67,19 +69,18 @@ class Samples:
         if not term.profile:
             curvature = Curvature(term, strengths)
         else:
-            self.slope = term.gain * term.profile.slope(self.u)
             bend = term.gain * term.profile.curvature(self.u)
             if term.profile.slopes[1] < np.inf:  # flat far out, so add what a barrier would
                 bend += 0.01 * self.z[: len(self.u)] / (1 + self.u * self.u)
             self.bend = self.pi[: len(self.u)] * bend
             curvature = Curvature(term, np.concatenate([self.bend, strengths[pairs.curved :]]))
-            if pairs.curved:
-                curvature.add(pairs.contrasts(self.slope), strengths[: pairs.curved])
+            for contrast, strength in zip(pairs.contrasts(self.slope), strengths):
+                curvature.add(contrast, strength)
         if self.softness is not None:
             mean = self.forces(self.mix)
             if term.ball:
                 mean[-1] = -self.marginal
-            curvature.add(mean[:, None], self.softness[None])
+            curvature.add(mean, self.softness)
         return curvature.in_x()
 
     def border(self) -> tuple[Array, float]:
@@ -89,14 +90,14 @@ class Samples:
             forces[-1, 0] = (self.weights - self.share).dot(self.marginal) - self.spent
         return self.term.pull(forces), self.share.dot(self.weights / self.total)
 
-    def right_side(self, push: Array) -> tuple[Array, float]:
-        """The term's gradient and its value, once its masses have answered to `push`."""
+    def right_side(self, push: Array) -> tuple[Array, Array]:
+        """The term's gradient once its masses have answered to `push`, and the mean push."""
         masses, mean = self._answer(push, 0.0, 0.0)
         masses += self.pi
         forces = self.forces(masses)
         if self.term.ball:
             forces[-1, 0] = -self.nu * self.spent - self.marginal.dot(self.softness * mean)
-        return self.term.pull(forces), self.value + self.share.dot(mean) if self.term.owner else 0.0
+        return self.term.pull(forces), mean
 
     def step(self, push: Array, dx: Array, dnu: float) -> Array:
         """The change of the masses. Keeps `du` and `rise`, the changes of `u` and `heights`."""

@@ -13,8 +13,8 @@ from drocvx.solvers.interior.newton_system import Iterate, NewtonSystem
 from drocvx.solvers.interior.samples import Samples
 from drocvx.validation import Array
 
-_FEWEST = 500  # with fewer samples, a step is all overhead
-_SAFETY = 1.5  # a settled sample is this many of the last step's moves from a change
+_FEWEST = 800  # with fewer samples, a step is all overhead
+_SAFETY = 1.0  # a settled sample is this many of the last step's moves from a change
 
 
 def screened(

@@ -9,7 +9,7 @@ from drocvx.solvers.interior.program import Program
 from drocvx.solvers.interior.term import Term
 from drocvx.validation import Array
 
-_HEAVY = 0.3  # the share of the gap for a constraint that speaks for every sample of a term
+_HEAVY = 0.3  # the share of the gap for a constraint that holds a whole term
 _NEAR = 0.4  # how far off the fitted origin is taken to be, as a share of the sizes
 
 
@@ -31,8 +31,11 @@ def starting_point(program: Program, probe: Array, caution: float) -> Iterate:
     (slack, *slacks), (own, *masses) = program.split(at.z), program.split(at.pi)
     slack[:] = math.sqrt(caution) * sizes[1:]
     own[:] = gap / count / slack
-    for row in {*program.floors, *(term.owner for term in program.terms)} - {0}:
+    for row in {term.owner for term in program.terms} - {0}:
         own[row - 1] = _HEAVY * gap / slack[row - 1]
+    for row in program.floors:  # it stands for many samples, and often binds
+        slack[row - 1] *= 0.02
+        own[row - 1] = 0.005 * gap / slack[row - 1]
     nu, price_column = np.concatenate([[1.0], own]), len(probe) - program.prices
     for term, height, span, z, pi in zip(program.terms, heights, spans, slacks, masses):
         mass = nu[term.owner] * term.weights.sum()
@@ -40,7 +43,7 @@ def starting_point(program: Program, probe: Array, caution: float) -> Iterate:
         if term.cap:
             z[:], pi[:] = _under_cap(height, room, mass)
             continue
-        z[:], pi[:] = _under_level(program, term, height, room, nu[term.owner])
+        z[:], pi[:] = _under_level(term, height, room, nu[term.owner])
         if term.ball:
             price = room / math.sqrt(2 * term.ball.radius)
             slack[term.price - 1] = at.x[price_column] = price
@@ -50,16 +53,13 @@ def starting_point(program: Program, probe: Array, caution: float) -> Iterate:
     return at
 
 
-def _under_level(
-    program: Program, term: Term, heights: Array, room: float, nu: float
-) -> tuple[Array, Array]:
+def _under_level(term: Term, heights: Array, room: float, nu: float) -> tuple[Array, Array]:
     """Slacks and masses, with each sample's level `room` above its highest piece."""
-    level = heights[: len(heights) - term.ceiling].max(axis=0) + room
+    level = heights[term.losses].max(axis=0) + room
     z, weights = level - heights, nu * term.weights
-    if not term.ceiling:
+    if not term.free:
         return z, _shared_out(weights, z)
-    free = program.slopes[term.owner] @ (term.linear[-1, len(term.designs) :] @ term.shared)
-    slacks, masses = _under_cap(level, room, nu * free)
+    slacks, masses = _under_cap(level, room, nu * term.free)
     z[-1] = -slacks
     return z, np.concatenate([_shared_out(weights + masses, z[:-1]), -masses[None]])
 

@@ -48,6 +48,7 @@ class Summand:
     cap: bool = False
     origin: cp.Constraint | None = None
     ceiling: Piece | None = None
+    free: float = 0.0  # what a unit of the ceiling adds to the function
 
 
 @dataclass(eq=False)
@@ -85,11 +86,11 @@ class Function:
         own = [piece for piece in pieces if piece.varies] or pieces
         tail = [piece * box.high for piece in own]
         body = [piece * box.low for piece in pieces] if box.low else [Piece(Form())]
-        ceiling = None
-        if box.free:
-            self.affine += (top := auxiliary()).times(box.free / box.high)
+        ceiling, free = None, box.free / box.high
+        if free:
+            self.affine += (top := auxiliary()).times(free)
             ceiling = Piece(Form({top: 1.0}))
-        self.summands.append(Summand(tail + body, p, ceiling=ceiling))
+        self.summands.append(Summand(tail + body, p, ceiling=ceiling, free=free))
         return [Function(each.linear.affine(), is_floor=True) for each in pieces if each not in own]
 
     def _above_level(self, pieces: list[Piece]) -> list[Piece]:

@@ -7,7 +7,7 @@ The inner loops use `.dot`, which on small arrays has half the overhead of `@` o
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ class Term:
     ball: Any
     price: int  # for a ball, the constraint `-price <= 0`; the last channel is then the price
     cap: bool
-    ceiling: bool  # whether the last piece is one; its slack and its mass are then negative
+    free: float  # if not zero, the last piece is a ceiling, and its masses add up to minus this
     designs: list[Array]  # each has a row per variable and a column per sample
     shared: Array
     linear: Array
@@ -46,9 +46,14 @@ class Term:
         return len(self.linear), len(self.weights)
 
     @property
+    def losses(self) -> slice:
+        """The pieces that are not a ceiling."""
+        return slice(len(self.linear) - bool(self.free))
+
+    @property
     def straight(self) -> slice:
         """The pieces that are neither curved nor a ceiling."""
-        return slice(len(self.inner), len(self.linear) - self.ceiling)
+        return slice(len(self.inner), self.losses.stop)
 
     @cached_property
     def add_pieces(self) -> Any:
@@ -91,10 +96,10 @@ class Term:
 
     def pull(self, forces: Array) -> Array:
         """The transpose of `channels`."""
-        total = forces[len(self.designs) :].dot(self.ones).dot(self.shared)
-        for c, design in enumerate(self.designs):
-            total += design.dot(forces[c])
-        return total
+        parts = list(map(np.ndarray.dot, self.designs, forces))
+        if len(self.shared) or not parts:
+            parts.append(forces[len(parts) :].dot(self.ones).dot(self.shared))
+        return reduce(np.add, parts)
 
     def pieces(self, channels: Array) -> tuple[Array, Array]:
         """The value of each piece, and the argument of each curved part."""

@@ -35,7 +35,7 @@ class Curvature:
 
     def low_rank(self) -> Array:
         """U, where the Hessian is `diag(diagonal) - U' U`."""
-        return np.vstack([self.flat, np.sqrt(self.mass) * self.centring])
+        return np.concatenate([self.flat, self.mass**0.5 * self.centring[None]])
 
     def reduce(self, pull: Array) -> Array:
         """A gradient in the scores, once the intercept has taken its Newton step."""

@@ -55,12 +55,28 @@ class Descent:
         origin = nominal.at(np.zeros(fit.X.shape[1]), intercept)
         self.negligible = 1e-26 * origin.value
         first = self.stepper.step(nominal, origin) if origin.value else origin
-        starts = [fit.at(first.coef, first.intercept, first.errors)]
+        starts = [self._stretched(origin, first)]
         if not starts[0].value < origin.value:  # the adversary can only raise the latter
             starts.append(fit.at(origin.coef, origin.intercept, origin.errors))
         if guess is not None:
             starts.append(fit.at(*guess))
         return min(starts, key=lambda start: start.value)
+
+    def _stretched(self, origin: Point, first: Point) -> Point:
+        """A loss that flattens out falls further than its model, so go on while that pays."""
+        fit = self.fit
+        best = fit.at(first.coef, first.intercept, first.errors)
+        for length in (1.6, 2.6, 4.1) if fit.profile.slopes[0] == 0 else ():
+            if np.abs(coef := length * first.coef).sum() > fit.penalty.bound:
+                break
+            intercept = origin.intercept + length * (first.intercept - origin.intercept)
+            further = fit.at(
+                coef, intercept, origin.errors + length * (first.errors - origin.errors)
+            )
+            if not further.value < best.value:
+                break
+            best = further
+        return best
 
     def _advance(self) -> bool:
         """Take a step, and say whether it improved the value or the gap."""

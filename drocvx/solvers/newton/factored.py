@@ -17,6 +17,8 @@ MAX_SINGULAR_WORK = 2e10  # cubed columns, over all the solves with one Hessian
 class Factored(Hessian):
     """Cholesky on the Gram matrix or, where that would lose the answer, QR on the data."""
 
+    exact = True
+
     def __init__(self, X: Matrix, curvature: Curvature, pull: Array) -> None:
         self.X, self.curvature, self.pull = X, curvature, pull
         self.singular_work = 0

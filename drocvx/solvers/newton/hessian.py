@@ -11,6 +11,7 @@ class Hessian(ABC):
     """`X' M X`, for the curvature M in the scores."""
 
     diagonal: Array  # positive
+    exact = False  # whether solves are, up to rounding
     exhausted = False  # whether a solve gave up
     rounds: int  # how many solves one model is worth
 

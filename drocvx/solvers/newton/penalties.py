@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -25,23 +26,32 @@ class Penalty:
     ridge: float = 0.0
     bound: float = math.inf
 
-    @property
+    @cached_property
     def selects(self) -> bool:
         """Whether g sets coefficients to zero one by one."""
         return self.bound < math.inf or bool(self.l1.any())
 
-    @property
+    @cached_property
+    def euclidean(self) -> bool:
+        """Whether g has a Euclidean norm."""
+        return bool(self.l2.any())
+
+    @cached_property
     def vanishes(self) -> bool:
         """Whether g is zero everywhere."""
-        return not (self.ridge or self.selects or self.l2.any())
+        return not (self.ridge or self.selects or self.euclidean)
 
     def on(self, columns: Array) -> "Penalty":
         """g for some coefficients, when the others are zero."""
+        if len(columns) == len(self.l1):
+            return self
         return replace(self, l1=self.l1[columns], l2=self.l2[columns])
 
     def value(self, x: Array) -> float:
         """g(x), for a feasible x."""
-        return float(self.ridge / 2 * (x @ x) + self.l1 @ np.abs(x) + np.linalg.norm(self.l2 * x))
+        if self.vanishes:
+            return 0.0
+        return float(self.ridge / 2 * x.dot(x) + self.l1.dot(np.abs(x)) + self._length(x))
 
     def conjugate(self, v: Array, x: Array) -> tuple[float, float]:
         """A t in [0, 1] and a finite upper bound on `g*(t v)`, which is tight if `v = g'(x)`.
@@ -49,7 +59,7 @@ class Penalty:
         Any price on the bound, and any `u * l2` with `||u|| <= 1`, give l1 weights below g.
         """
         sizes, price = np.abs(v), self.price(v, x)
-        levels, length = self.l1 + price, np.linalg.norm(self.l2 * x)
+        levels, length = self.l1 + price, self._length(x)
         u = self.l2 * np.maximum(sizes - levels, 0)
         u /= np.where(u > 0, self.l2**2 + self.ridge * length, 1)
         if u.any():
@@ -61,9 +71,9 @@ class Penalty:
 
     def price(self, v: Array, x: Array) -> float:
         """The multiplier of the bound, for the dual point v near the gradient at x."""
-        if self.bound == math.inf or (self.l2.any() and not self._binds(x)):
+        if self.bound == math.inf or (self.euclidean and not self._binds(x)):
             return 0.0
-        length = np.linalg.norm(self.l2 * x)
+        length = self._length(x)
         # At its kink, the Euclidean norm is what holds its coefficients back.
         slopes = self.l2**2 * np.abs(x) / length if length else np.where(self.l2 > 0, math.inf, 0)
         sizes = np.sort(np.abs(v) - self.l1 - slopes)[::-1]
@@ -71,15 +81,30 @@ class Penalty:
         return max(float(levels.max()), 0.0)
 
     def minimize(self, hessian: Hessian, gradient: Array, x: Array) -> Array:
-        """The step d that minimises `gradient @ d + d'Hd/2 + g(x + d)`."""
-        if not self.l2.any():
+        """The step d that minimises `gradient @ d + d'Hd/2 + g(x + d)`, or nearly so."""
+        if not self.euclidean:
             return self._ridge_step(hessian, gradient, x, 0.0)
+        length = self._length(x)
+        if length and hessian.exact and not self.selects:
+            step = self._smooth_step(hessian, gradient, x, length)
+            if self._length(step) < length / 2:
+                return step
+        return self._secular_step(hessian, gradient, x)
+
+    def _smooth_step(self, hessian: Hessian, gradient: Array, x: Array, length: float) -> Array:
+        """Newton's step for the Euclidean norm itself, whose Hessian is a ridge less rank one."""
+        face, bends = np.arange(len(x)), self.l2**2 / length
+        ridge, pull = self.ridge + bends, bends * x
+        step, turn = (hessian.solve(face, rhs, ridge) for rhs in (-gradient - ridge * x, pull))
+        return step + turn * (pull.dot(step) / (length - pull.dot(turn)))
+
+    def _secular_step(self, hessian: Hessian, gradient: Array, x: Array) -> Array:
         step, excess = self._collapse(hessian, gradient, x)
         if excess <= 0:
             return step
         # The answer z is that of a further ridge rho * l2**2, with rho = 1/||l2 * z||. The function
         # 1/||l2 * z(rho)|| - rho is concave, so Newton's method finds its root from the right.
-        squares, length = self.l2**2, np.linalg.norm(self.l2 * x)
+        squares, length = self.l2**2, self._length(x)
         ceiling = (
             np.sum((hessian.diagonal + self.ridge)[squares > 0] / squares[squares > 0]) / excess
         )
@@ -87,7 +112,7 @@ class Penalty:
         for _ in range(min(hessian.rounds, MAX_RIDGES)):
             step += self._ridge_step(hessian, gradient + hessian.times(step), x + step, rho)
             z = x + step
-            length = np.linalg.norm(self.l2 * z)
+            length = self._length(z)
             miss = 1 - rho * length
             if abs(miss) <= 1e-12 or not length:
                 break
@@ -114,6 +139,10 @@ class Penalty:
         if self.selects:
             return ActiveSet(hessian, ridge, self.l1, self.bound).minimize(gradient, x)
         return -hessian.solve(np.arange(len(x)), gradient + ridge * x, ridge)
+
+    def _length(self, x: Array) -> float:
+        weighted = self.l2 * x
+        return np.sqrt(weighted.dot(weighted))
 
     def _binds(self, x: Array) -> bool:
         return bool(np.abs(x).sum() >= self.bound * (1 - 1e-12))

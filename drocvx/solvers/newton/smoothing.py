@@ -33,7 +33,8 @@ def hessian(
     unless lambda is held at its floor, on the edge of the ball.
     """
     ratios, price = response.weights / p, response.multipliers["lambda"]
-    give = np.where(ratios > 0, p / (price * ball.curvature(ratios)), 0)
+    give = p / (price * ball.curvature(ratios))
+    give[ratios <= 0] = 0
     total = give.sum()
     normals = [give / total**0.5]
     if price > floor:

@@ -3,7 +3,10 @@
 import numpy as np
 
 from drocvx.solvers.newton.bound import EPSILON
+from drocvx.solvers.newton.curvature import Curvature
 from drocvx.solvers.newton.fit import Fit, Point
+from drocvx.solvers.newton.hessian import Hessian
+from drocvx.solvers.newton.penalties import Penalty
 from drocvx.solvers.newton.working_set import WorkingSet
 from drocvx.validation import Array
 
@@ -22,6 +25,7 @@ class Stepper:
         self.working = working
         self.decrease, self.remaining, self.cuts = 1.0, 1.0, 0
         self.slopes: Array | float = 0.0
+        self._spare: Hessian | None = None
 
     def step(self, fit: Fit, point: Point) -> Point:
         """A better point, or the same one if the line search fails."""
@@ -31,8 +35,8 @@ class Stepper:
         gradient = curvature.reduce(pull) @ fit.X
         penalty = point.penalty
         self.working.update(point.coef, gradient, penalty)
-        columns, step = self.working.columns, np.zeros_like(point.coef)
-        hessian = self.working.hessian(curvature, pull, min(0.1, max(self.decrease**0.5, 0.01)))
+        columns, step = self.working.columns, np.zeros(len(point.coef))
+        hessian = self._hessian(curvature, pull, penalty)
         step[columns] = penalty.on(columns).minimize(
             hessian, gradient[columns], point.coef[columns]
         )
@@ -44,7 +48,7 @@ class Stepper:
         change *= -fit.sign
         previous, self.decrease = self.decrease, abs(slope) / point.value
         self.remaining = self.decrease * (self.decrease / max(previous, self.decrease, 1e-300)) ** 2
-        self.slopes = np.clip(slopes + bends * change, *fit.profile.slopes)
+        self.slopes = (slopes + bends * change).clip(*fit.profile.slopes)
         length = 1.0
         for _ in range(20):
             coef, intercept = point.coef + length * step, point.intercept + length * lift
@@ -56,6 +60,15 @@ class Stepper:
             length *= min(0.5, max(0.1, slope * length / (2 * (slope * length - rise))))
         self.cuts += 1
         return point
+
+    def _hessian(self, curvature: Curvature, pull: Array, penalty: Penalty) -> Hessian:
+        """After a tiny step, the last Hessian serves once more, unless the columns may change."""
+        spare, self._spare = self._spare, None
+        if spare and self.decrease < 1e-6:
+            return spare
+        hessian = self.working.hessian(curvature, pull, min(0.1, max(self.decrease**0.5, 0.01)))
+        self._spare = hessian if hessian.exact and not penalty.selects else None
+        return hessian
 
     def _bends(self, fit: Fit, point: Point, slopes: Array) -> Array:
         """`h''`, except where a loss is straight and would let a step run away.
