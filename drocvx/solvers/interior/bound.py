@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from drocvx.solvers.interior.length import admissible
 from drocvx.solvers.interior.newton_system import NewtonSystem
 from drocvx.validation import Array
 
@@ -22,6 +23,7 @@ class Multipliers:
     masses: list[Array]
     slopes: list[Array]  # mass times slope, for each curved piece
     forces: list[Array]
+    move: Any  # for the program's norm
 
 
 def dual_bound(system: NewtonSystem) -> tuple[float, Multipliers, Array]:
@@ -32,11 +34,11 @@ def dual_bound(system: NewtonSystem) -> tuple[float, Multipliers, Array]:
     a mass negative, a slope outside the domain of h*, or the weights outside their ball.
     The Lagrangian's gradient comes last: it is zero but in the pinned columns.
     """
-    program, pi = system.program, system.at.pi
+    program, pi, move = system.program, system.at.pi, system.length and system.length.move
     slopes = [s.pi[: len(s.u)] * (s.slope if s.term.profile else 0) for s in system.terms]
     gross: Any = None
     for remaining in reversed(range(_PROJECTIONS)):
-        multipliers = _admissible(system, pi, slopes)
+        multipliers = _admissible(system, pi, slopes, move)
         gradient = _gradient(system, multipliers)
         gross = _gross(system, multipliers) if gross is None else gross
         missed = np.abs(gradient) > _ROUNDING * gross * (1 if remaining else 100)
@@ -46,7 +48,8 @@ def dual_bound(system: NewtonSystem) -> tuple[float, Multipliers, Array]:
         if not system.factor():
             break
         pi = np.concatenate([multipliers.nu[1:], *map(np.ravel, multipliers.masses)])
-        change = system.complete(gradient, 0 * system.slack, [0.0] * len(system.terms))[1]
+        dx, change = system.complete(gradient, 0 * system.slack, [0.0] * len(system.terms))
+        move = system.length and multipliers.move + system.length.turn(dx)
         pi, slopes = pi + change, multipliers.slopes
         for k, (s, part) in enumerate(zip(system.terms, program.split(change)[1:])):
             if s.term.profile:
@@ -54,7 +57,7 @@ def dual_bound(system: NewtonSystem) -> tuple[float, Multipliers, Array]:
     return -math.inf, multipliers, gradient
 
 
-def _admissible(system: NewtonSystem, pi: Array, slopes: list[Array]) -> Multipliers:
+def _admissible(system: NewtonSystem, pi: Array, slopes: list[Array], move: Any) -> Multipliers:
     """Force every condition except stationarity, which `dual_bound` then tests."""
     signs = np.sign(system.at.z)
     own, *masses = system.program.split(signs * np.maximum(signs * pi, 1e-100))
@@ -78,13 +81,15 @@ def _admissible(system: NewtonSystem, pi: Array, slopes: list[Array]) -> Multipl
             weight = masses[k][: len(term.gain)] * term.gain
             slopes[k] = np.clip(slopes[k], *(weight * end for end in term.profile.slopes))
     forces = [s.forces(*pair) for s, *pair in zip(system.terms, masses, slopes)]
-    return Multipliers(nu, masses, slopes, forces)
+    return Multipliers(nu, masses, slopes, forces, system.length and admissible(move))
 
 
 def _gradient(system: NewtonSystem, multipliers: Multipliers) -> Array:
     """The Lagrangian's gradient in x."""
     nu = multipliers.nu
     gradient = nu.dot(system.program.slopes)
+    if system.length:
+        gradient += multipliers.move.dot(system.length.slopes)
     for term, masses, forces in zip(system.program.terms, multipliers.masses, multipliers.forces):
         gradient += term.pull(forces)
         if term.ball:
@@ -97,6 +102,8 @@ def _gross(system: NewtonSystem, multipliers: Multipliers) -> Array:
     """The size of the terms that cancel in that gradient."""
     nu = multipliers.nu
     gross = nu.dot(np.abs(system.program.slopes))
+    if system.length:
+        gross += np.abs(multipliers.move).dot(np.abs(system.length.slopes))
     for term, masses, curved in zip(system.program.terms, multipliers.masses, multipliers.slopes):
         sizes = np.abs(masses.dot(term.ones)).dot(np.abs(term.linear))
         sizes += np.abs(curved).dot(term.ones).dot(np.abs(term.inner))
@@ -111,6 +118,8 @@ def _lagrangian(system: NewtonSystem, multipliers: Multipliers) -> float:
     program, x = system.program, system.at.x.copy()
     x[len(x) - program.prices :] = 0
     total = multipliers.nu @ (program.slopes @ x + program.offsets)
+    if system.length:
+        total += multipliers.move.dot(system.length.vector)
     for s, masses, slopes in zip(system.terms, multipliers.masses, multipliers.slopes):
         term = s.term
         total += np.vdot(masses, s.heights)

@@ -87,7 +87,9 @@ class Coordinates:
         self.origin = self.origin + self.basis @ origin
         old = self.program
         terms = [term.shifted(origin) for term in old.terms]
-        self.program = replace(old, offsets=old.offsets + old.slopes @ origin, terms=terms)
+        offsets = old.offsets + old.slopes @ origin
+        norm = old.norm and (old.norm[0], old.norm[1] + old.norm[0] @ origin)
+        self.program = replace(old, offsets=offsets, terms=terms, norm=norm)
 
     def _rotate(self, basis: Array) -> None:
         self.basis, sizes = self.basis @ basis, np.abs(basis)
@@ -106,7 +108,8 @@ class Coordinates:
             replace(term, designs=list(map(columns, term.designs)), shared=rows(term.shared))
             for term in old.terms
         ]
-        self.program = replace(old, slopes=rows(old.slopes), terms=terms)
+        norm = old.norm and (rows(old.norm[0]), old.norm[1])
+        self.program = replace(old, slopes=rows(old.slopes), terms=terms, norm=norm)
 
 
 def _principal_fit(rows: Array, norms: Array, target: Array) -> tuple[Array, Array]:

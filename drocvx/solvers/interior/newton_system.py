@@ -1,12 +1,13 @@
 """The Newton equations at one iterate, reduced to a single dense system in x."""
 
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg.lapack import dpotrs
 
 from drocvx.solvers.cholesky import upper_factor
+from drocvx.solvers.interior.length import Length
 from drocvx.solvers.interior.program import Program
 from drocvx.solvers.interior.samples import Samples
 from drocvx.validation import Array
@@ -20,6 +21,7 @@ class Iterate(NamedTuple):
     x: Array
     z: Array
     pi: Array
+    move: Any = None  # for the program's norm, if it has one
 
 
 class NewtonSystem:
@@ -43,6 +45,8 @@ class NewtonSystem:
         self.value, self.values = values[0], values[1:]  # with each maximum of pieces at its level
         self.cholesky: Array | None = None
         self.gap = at.pi.dot(at.z)
+        self.length = program.norm and Length(*program.norm, at.x, at.move, self.gap / 100)
+        self.value += self.length.value if self.length else 0
 
     def factor(self) -> bool:
         """Build the reduced Hessian and take its Cholesky factor, if it has one."""
@@ -50,6 +54,10 @@ class NewtonSystem:
             return True
         hessian = reduce(np.add, [samples.hessian() for samples in self.terms])
         self.gradient = self.nu.dot(self.program.slopes)
+        if self.length:
+            gradient, curvature = self.length.derivatives()
+            self.gradient += gradient
+            hessian += curvature
         if len(self.slack):
             self.borders, give = self.program.slopes[1:].copy(), self.slack / self.nu[1:]
             for samples in self.terms:

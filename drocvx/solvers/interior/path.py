@@ -55,6 +55,7 @@ class _Path:
                 if error <= min(expected, size) + gap:
                     break
                 primal, dual = primal / 2, dual / 2
+            error += trial.length.mismatch if trial.length else 0
             infeasibility *= 1 - min(primal, dual)
             stalls = stalls + 1 if max(primal, dual) < 0.02 else 0
             self.bar.update()
@@ -73,7 +74,7 @@ def _corrected_step(
 
     Changes are relative, so that `dz/z + dpi/pi` is the change asked of `pi * z`.
     """
-    _, z, pi = system.at
+    _, z, pi, _ = system.at
     products, gap = pi * z, system.gap
     masses = system.direction(-z)[1] / pi
     slacks = -1 - masses
@@ -98,8 +99,9 @@ def _longest(changes: Array, fraction: float) -> float:
 
 
 def _moved(system: NewtonSystem, step: Iterate, primal: float, dual: float) -> NewtonSystem:
-    x, z, pi = system.at
-    moved = Iterate(x + primal * step.x, z + primal * step.z, pi + dual * step.pi)
+    x, z, pi, _ = system.at
+    move = system.length and system.length.next_move(step.x)
+    moved = Iterate(x + primal * step.x, z + primal * step.z, pi + dual * step.pi, move)
     return NewtonSystem(system.program, moved)
 
 

@@ -22,14 +22,15 @@ from drocvx.validation import Array
 class Program:
     """Function j is `slopes[j] @ x + offsets[j]` plus the terms that it owns.
 
-    Minimise function 0, keeping the others at or below zero. Prices are the last entries of x,
-    and the first `pinned` entries stay at zero.
+    Minimise function 0 plus the Euclidean `norm`, keeping the others at or below zero. Prices are
+    the last entries of x, and the first `pinned` entries stay at zero.
     """
 
     slopes: Array
     offsets: Array
     terms: list[Term]
     floors: list[int]  # the constraints that stand for one piece of every sample
+    norm: tuple[Array, Array] | None  # the slopes and offsets of a vector
     pinned: int = 0
 
     @property
@@ -68,6 +69,7 @@ class Layout:
         self._refuse_sparse(functions + reader.equations, [summand for _, summand in owned])
 
         self.equations = self._rows(reader.equations)
+        self._norm = self._rows([reader.norm]) if reader.norm else None
         self._owned, self._first_price = owned, first_rows[-1]
         self._floors = [row for row, f in zip(first_rows, functions) if f.is_floor]
         self._functions = functions + [Function(price.times(-1)) for price in prices]
@@ -76,7 +78,7 @@ class Layout:
         """The objective and the inequalities. This copies the data."""
         price_rows = count(self._first_price)
         terms = [self._term(s, row, next(price_rows) if s.ball else 0) for row, s in self._owned]
-        return Program(*self._rows(self._functions), terms, self._floors)
+        return Program(*self._rows(self._functions), terms, self._floors, self._norm)
 
     def _refuse_sparse(self, functions: list[Function], summands: list[Summand]) -> None:
         """Dense algebra is the wrong tool when most variables are absent from most rows."""

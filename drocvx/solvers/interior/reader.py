@@ -37,6 +37,7 @@ class Reader:
         self.objective = Function()
         self.inequalities: list[Function] = []
         self.equations: list[Function] = []
+        self.norm: Function | None = None  # a vector whose Euclidean norm joins the objective
         self._seen: set[int] = set()
         variables = problem.variables()
         if not 0 < sum(variable.size for variable in variables) <= MAX_VARIABLES:
@@ -162,7 +163,7 @@ class Reader:
             pieces = self._losses(adversary, arguments, weight)
             function.summands.append(Summand(pieces, adversary.masses))
             reach = adversary.constant * adversary.ambiguity.radius
-            self._add(function, adversary.sensitivity(arguments).floor(), weight * reach)
+            self._add_penalty(function, adversary, arguments, weight * reach)
         elif type(adversary) is Reweighted and (outline := adversary.outline()):
             pieces, p = self._losses(adversary, arguments, weight), adversary.p[adversary.rows]
             self.inequalities += function.add_worst_case(pieces, p, outline)
@@ -172,6 +173,15 @@ class Reader:
             self.inequalities += function.add_worst_case(pieces, p, outline)
         else:
             self._add_dual(function, adversary, arguments, weight)
+
+    def _add_penalty(
+        self, function: Function, adversary: Lipschitz, arguments: Arguments, weight: float
+    ) -> None:
+        if weight and adversary.norm.p == 2 and function is self.objective and not self.norm:
+            vector = adversary.norm.reduce(adversary.slope(arguments[0]))
+            self.norm = Function(read_affine(vector).times(weight), size=vector.size)
+        else:
+            self._add(function, adversary.sensitivity(arguments).floor(), weight)
 
     def _losses(self, adversary: Adversary, arguments: Arguments, weight: float) -> list[Piece]:
         reader = PieceReader(self._lift, None if adversary.p.all() else np.flatnonzero(adversary.p))

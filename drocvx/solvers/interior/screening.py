@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from drocvx.solvers.interior.newton_system import Iterate, NewtonSystem
+from drocvx.solvers.interior.newton_system import NewtonSystem
 from drocvx.solvers.interior.samples import Samples
 from drocvx.validation import Array
 
@@ -42,7 +42,7 @@ def screened(
             parts[k + 1] = parts[k + 1].take(rows, axis=1)
     z, pi, shares = (np.concatenate([part.ravel() for part in parts]) for parts in kept)
     smaller = replace(program, slopes=slopes, offsets=offsets, terms=terms)
-    return NewtonSystem(smaller, Iterate(system.at.x, z, pi)), shares / shares.sum()
+    return NewtonSystem(smaller, system.at._replace(z=z, pi=pi)), shares / shares.sum()
 
 
 def _open_rows(before: Samples, samples: Samples) -> Array | None:

@@ -81,6 +81,9 @@ def _sizes(program: Program, probe: Array, heights: list[Array]) -> tuple[Array,
     """The size of each function, and of one sample of each term."""
     sizes = np.abs(program.offsets) + np.abs(program.slopes).dot(np.abs(probe))
     sizes[0] -= abs(program.offsets[0])
+    if program.norm:
+        slopes, offsets = program.norm
+        sizes[0] += np.linalg.norm(offsets) + np.linalg.norm(slopes.dot(probe))
     spans = []
     for term, here in zip(program.terms, heights):
         there = term.pieces(term.channels(probe))[0]
