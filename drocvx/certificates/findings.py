@@ -30,7 +30,8 @@ def without_dust(problem: cp.Problem, verdict: Verdict) -> Verdict:
     for risk, loss, coef in _linear_models(problem):
         assign(verdict.decision)
         values, stride = risk.current()[1], max(1, loss.size // 500)
-        effect = np.abs(values[0]) * abs(loss.points[::stride]).mean(axis=0)
+        sample = abs(loss.points[::stride])
+        effect = np.abs(values[0]) * (np.full(sample.shape[0], 1 / sample.shape[0]) @ sample)
         dust = (effect <= 1e-5 * np.abs(loss.errors(values)).mean()) & (values[0] != 0)
         if dust.any():
             cleaned = np.where(dust, 0.0, values[0]).reshape(coef.shape)

@@ -42,8 +42,12 @@ def upper_tail(w: Array, p: Array, mass: float) -> tuple[float, Array]:
     if mass > 0.5:  # count from the nearer end, where rounding is smaller
         threshold, shares = upper_tail(-w, p, 1 - mass)
         return -threshold, 1 - shares
-    order = np.argsort(w)[::-1]
-    threshold = w[order[np.searchsorted(np.cumsum(p[order]), mass)]]
+    if p[0] == p[-1] and (p == p[0]).all():  # the rank is known, so nothing needs sorting
+        rank = len(w) - 1 - p.cumsum().searchsorted(mass)
+        threshold = np.partition(w, rank)[rank]
+    else:
+        order = np.argsort(w)[::-1]
+        threshold = w[order[np.searchsorted(np.cumsum(p[order]), mass)]]
     shares, ties = (w > threshold).astype(float), w == threshold
     shares[ties] = min(max(mass - p @ shares, 0) / p[ties].sum(), 1)
     return float(threshold), shares

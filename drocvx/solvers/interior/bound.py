@@ -26,11 +26,12 @@ class Multipliers:
     move: Any  # for the program's norm
 
 
-def dual_bound(system: NewtonSystem) -> tuple[float, Multipliers, Array]:
+def dual_bound(system: NewtonSystem, factored: NewtonSystem) -> tuple[float, Multipliers, Array]:
     """Project the iterate's multipliers so that x drops out of the Lagrangian, and evaluate it.
 
     A curved piece is replaced by its affine minorant `slope * u - h*(slope)`. What is left is
-    constant in x, so it bounds the minimum. The bound is minus infinity if the projection leaves
+    constant in x, so it bounds the minimum. The projection uses the equations of an earlier,
+    `factored` iterate. The bound is minus infinity if the projection leaves
     a mass negative, a slope outside the domain of h*, or the weights outside their ball.
     The Lagrangian's gradient comes last: it is zero but in the pinned columns.
     """
@@ -45,13 +46,11 @@ def dual_bound(system: NewtonSystem) -> tuple[float, Multipliers, Array]:
         if not missed[program.pinned :].any():
             charge = _REACH * np.abs(gradient) @ np.abs(system.at.x)
             return _lagrangian(system, multipliers) - charge, multipliers, gradient
-        if not system.factor():
-            break
         pi = np.concatenate([multipliers.nu[1:], *map(np.ravel, multipliers.masses)])
-        dx, change = system.complete(gradient, 0 * system.slack, [0.0] * len(system.terms))
-        move = system.length and multipliers.move + system.length.turn(dx)
+        dx, change = factored.complete(gradient, 0 * system.slack, [0.0] * len(system.terms))
+        move = factored.length and multipliers.move + factored.length.turn(dx)
         pi, slopes = pi + change, multipliers.slopes
-        for k, (s, part) in enumerate(zip(system.terms, program.split(change)[1:])):
+        for k, (s, part) in enumerate(zip(factored.terms, program.split(change)[1:])):
             if s.term.profile:
                 slopes[k] = slopes[k] + part[: len(s.u)] * s.slope + s.bend * s.du
     return -math.inf, multipliers, gradient
@@ -70,7 +69,8 @@ def _admissible(system: NewtonSystem, pi: Array, slopes: list[Array], move: Any)
             spent = term.weights @ term.ball.f(total / nominal)
             if spent > term.ball.radius:
                 kept = term.ball.radius / spent
-                masses[k] *= kept + (1 - kept) * term.centre * nominal / total
+                centre = term.level is not None  # one for a divergence, zero for a norm
+                masses[k] *= kept + (1 - kept) * centre * nominal / total
                 spent = term.weights @ term.ball.f(masses[k].sum(axis=0) / nominal)
             nu[term.price] = nu[term.owner] * max(term.ball.radius - spent, 0)
         elif term.free:

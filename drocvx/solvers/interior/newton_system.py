@@ -43,15 +43,12 @@ class NewtonSystem:
             self.terms.append(samples := Samples(term, at.x, z, pi, nu, price))
             values[term.owner] += samples.value
         self.value, self.values = values[0], values[1:]  # with each maximum of pieces at its level
-        self.cholesky: Array | None = None
         self.gap = at.pi.dot(at.z)
         self.length = program.norm and Length(*program.norm, at.x, at.move, self.gap / 100)
         self.value += self.length.value if self.length else 0
 
     def factor(self) -> bool:
         """Build the reduced Hessian and take its Cholesky factor, if it has one."""
-        if self.cholesky is not None:
-            return True
         hessian = reduce(np.add, [samples.hessian() for samples in self.terms])
         self.gradient = self.nu.dot(self.program.slopes)
         if self.length:

@@ -18,8 +18,8 @@ _STALLS = 6  # tiny steps in a row, likewise
 
 def checkpoints(
     program: Program, start: Iterate, tol: float, screen: bool
-) -> Iterator[NewtonSystem]:
-    """Each iterate that looks accurate enough to try for a certificate."""
+) -> Iterator[tuple[NewtonSystem, NewtonSystem]]:
+    """Each iterate that is worth trying for a certificate, with the factored one before it."""
     system = NewtonSystem(program, start)
     shares = (start.pi * start.z) ** 0.8  # a path near the start, and a little more even
     with progress("interior point") as bar:
@@ -36,15 +36,16 @@ class _Path:
 
     def follow(
         self, system: NewtonSystem, shares: Array, infeasibility: float, screen: bool
-    ) -> Iterator[NewtonSystem]:
-        error, checks, stalls = 0.0, 0, 0
+    ) -> Iterator[tuple[NewtonSystem, NewtonSystem]]:
+        error, checks, stalls, before = 0.0, 0, 0, None
         for _ in range(_ITERATIONS):
             gap, size = system.gap, abs(system.value)
             if not (1e-40 * self.first_gap < gap + error < np.inf and system.value > self.runaway):
                 return
             accurate = gap + error <= self.tol / 100 * size and infeasibility <= 1e-6
-            if accurate or size <= 100 * gap <= 1e-7 * self.first_gap:  # the optimum may be zero
-                yield system
+            near_zero = size <= 100 * gap <= 1e-7 * self.first_gap
+            if before and (accurate or near_zero):
+                yield system, before
             if (checks := checks + accurate) == _CHECKS or stalls == _STALLS or not system.factor():
                 return
             least = min(gap, max(error / 10, self.tol / 3000 * size))
@@ -61,7 +62,7 @@ class _Path:
             self.bar.update()
             worth_screening = screen and 1e-5 * size < gap < 0.3 * size
             smaller = screened(system, trial, shares) if worth_screening else None
-            system = trial
+            before, system = system, trial
             if smaller:
                 yield from self.follow(*smaller, infeasibility, screen)
                 screen = False  # that was no proof, so the wrong samples were set aside

@@ -22,8 +22,8 @@ from drocvx.validation import Array
 class Program:
     """Function j is `slopes[j] @ x + offsets[j]` plus the terms that it owns.
 
-    Minimise function 0 plus the Euclidean `norm`, keeping the others at or below zero. Prices are
-    the last entries of x, and the first `pinned` entries stay at zero.
+    Minimise function 0 plus the Euclidean `norm`, keeping the others at or below zero. Levels,
+    ceilings and prices are the last entries of x, and the first `pinned` entries stay at zero.
     """
 
     slopes: Array
@@ -59,7 +59,9 @@ class Layout:
         if not owned:
             raise decline("a model with no loss or risk")
         prices = [summand.price for _, summand in owned if summand.price is not None]
-        last = dict.fromkeys(variable for price in prices for variable in price.blocks)
+        levels = [summand.level for _, summand in owned if summand.level is not None]
+        tops = [top for _, s in owned if s.ceiling for top in s.ceiling.linear.maps]
+        last = dict.fromkeys(v for scalar in levels + tops + prices for v in scalar.blocks)
         maps = [f.affine for f in functions + reader.equations]
         maps += [a for _, summand in owned for form in _forms(summand) for a in form.maps]
         used = dict.fromkeys([*variables, *(v for affine in maps for v in affine.blocks)])
@@ -134,7 +136,8 @@ class Layout:
             summand.ball,
             price,
             summand.cap,
-            summand.free,
+            self.columns[next(iter(summand.level.blocks))].start if summand.level else None,
+            summand.box,
             designs=[self._design(channel, len(summand.weights)) for channel in own],
             shared=self._rows(list(map(Function, common)))[0],
             linear=linear,

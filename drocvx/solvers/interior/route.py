@@ -29,8 +29,8 @@ def interior_route(problem: cp.Problem, tol: float) -> Iterator[Attempt]:
     # A start that is too near the boundary stalls.
     for caution, screen in [(1, not every_dual_is_wanted), (1e6, False)]:
         start = starting_point(program, coordinates.probe, caution)
-        for system in checkpoints(program, start, tol, screen):
-            lower, multipliers, gradient = dual_bound(system)
+        for system, factored in checkpoints(program, start, tol, screen):
+            lower, multipliers, gradient = dual_bound(system, factored)
             x = coordinates.origin + coordinates.basis @ system.at.x
             decision = {v: x[layout.columns[v]].reshape(v.shape) for v in variables}
             duals = {}

@@ -1,9 +1,11 @@
 """A first iterate whose slacks and masses are as large as the numbers in the data."""
 
 import math
+from typing import Any
 
 import numpy as np
 
+from drocvx.ambiguity.reweighting.base import RatioBox
 from drocvx.solvers.interior.newton_system import Iterate
 from drocvx.solvers.interior.program import Program
 from drocvx.solvers.interior.term import Term
@@ -43,23 +45,50 @@ def starting_point(program: Program, probe: Array, caution: float) -> Iterate:
         if term.cap:
             z[:], pi[:] = _under_cap(height, room, mass)
             continue
-        z[:], pi[:] = _under_level(term, height, room, nu[term.owner])
+        headroom = 2 * room
+        if term.level is not None and not program.floors:
+            room /= 2  # the adversary's first answer is a good one
+        if term.box:
+            at.x[term.level] = _threshold(height[term.losses].max(axis=0), term.box)
+            height = term.pieces(term.channels(at.x))[0]
+        z[:], pi[:] = _under_level(term, height, room, headroom, nu[term.owner])
         if term.ball:
-            price = room / math.sqrt(2 * term.ball.radius)
+            price, ratios = _tilt(term, height.max(axis=0), room)
             slack[term.price - 1] = at.x[price_column] = price
             own[term.price - 1] = nu[term.owner] * min(term.ball.radius, room / price)
             price_column += 1
-            pi *= (1 + term.centre) / 2  # a norm's ball has its edge at a ratio of one
+            pi *= ratios
     return at
 
 
-def _under_level(term: Term, heights: Array, room: float, nu: float) -> tuple[Array, Array]:
+def _threshold(heights: Array, box: RatioBox) -> float:
+    """About the best level for a box: the loss at which its tail starts."""
+    body = min(
+        int(len(heights) * (box.high - 1 + box.free) / (box.high - box.low)), len(heights) - 1
+    )
+    return max(np.partition(heights, body)[body], 0) / box.high
+
+
+def _tilt(term: Term, losses: Array, room: float) -> tuple[float, Any]:
+    """A price and ratios for a ball. For a divergence, they are about those of chi-square."""
+    reach = math.sqrt(2 * term.ball.radius)
+    if term.level is None:
+        return room / reach, 0.5  # a norm's ball has its edge at a ratio of one
+    deviations = losses - term.weights.dot(losses)
+    price = max(room, math.sqrt(term.weights.dot(deviations * deviations))) / reach
+    ratios = np.maximum(1 + deviations / price, 0.2)
+    return price, ratios / term.weights.dot(ratios)
+
+
+def _under_level(
+    term: Term, heights: Array, room: float, headroom: float, nu: float
+) -> tuple[Array, Array]:
     """Slacks and masses, with each sample's level `room` above its highest piece."""
     level = heights[term.losses].max(axis=0) + room
     z, weights = level - heights, nu * term.weights
     if not term.free:
         return z, _shared_out(weights, z)
-    slacks, masses = _under_cap(level, room, nu * term.free)
+    slacks, masses = _under_cap(level, headroom, nu * term.free)
     z[-1] = -slacks
     return z, np.concatenate([_shared_out(weights + masses, z[:-1]), -masses[None]])
 
@@ -95,7 +124,10 @@ def _sizes(program: Program, probe: Array, heights: list[Array]) -> tuple[Array,
 
 def _size_other_variables(program: Program, probe: Array, sizes: Array, spans: list[float]) -> bool:
     """A variable that the data do not touch is as large as what it has to balance."""
-    unknown = np.flatnonzero(probe[: len(probe) - program.prices] == 0)[program.pinned :]
+    levels = (term.level for term in program.terms if term.level is not None)
+    unknown = np.flatnonzero(probe[: min(levels, default=len(probe) - program.prices)] == 0)[
+        program.pinned :
+    ]
     if not len(unknown):
         return False
     rows = [

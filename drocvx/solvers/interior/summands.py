@@ -47,8 +47,9 @@ class Summand:
     price: Affine | None = None
     cap: bool = False
     origin: cp.Constraint | None = None
+    level: Affine | None = None  # a variable that is taken from every loss
+    box: RatioBox | None = None
     ceiling: Piece | None = None
-    free: float = 0.0  # what a unit of the ceiling adds to the function
 
 
 @dataclass(eq=False)
@@ -63,37 +64,36 @@ class Function:
 
     def add_maximum(self, pieces: list[Piece], size: int) -> None:
         """Add the largest entry of a vector."""
-        self.summands.append(Summand(self._above_level(pieces), np.full(size, 1 / size), cap=True))
+        excesses = _less(pieces, self._new_variable(1.0))
+        self.summands.append(Summand(excesses, np.full(size, 1 / size), cap=True))
 
-    def add_ball(self, pieces: list[Piece], p: Array, ball: Any) -> None:
+    def add_ball(self, pieces: list[Piece], p: Array, ball: Any, level: Any = None) -> None:
         """Add the largest `p @ (t * w)` over the ratios t in a ball, whatever their mean."""
-        self.affine += (price := auxiliary()).times(ball.radius)
-        self.summands.append(Summand(pieces, p, ball, price))
+        self.summands.append(Summand(pieces, p, ball, self._new_variable(ball.radius), level=level))
 
     def add_worst_case(self, pieces: list[Piece], p: Array, outline: Any) -> list["Function"]:
-        """Add the worst case over a smooth ball or a box, and return the constraints it needs."""
-        pieces = self._above_level(pieces)
-        if isinstance(outline, RatioBox):
-            return self._add_box(pieces, p, outline)
-        self.add_ball(pieces, p, outline)
-        return []
+        """Add the worst case over a smooth ball or a box, and return the constraints it needs.
 
-    def _add_box(self, pieces: list[Piece], p: Array, box: RatioBox) -> list["Function"]:
-        """For the excess e of the losses over a level, `E max(low*e, high*e) + free * max(e)`.
-
-        The best level is one of the losses, so it is above any piece that they all share.
+        For a box, it is the least `level + E max(low*e, high*e) + free * max(e)`, where
+        `e = w - level`. The best level is one of the losses, so it is above any piece they share.
         """
-        own = [piece for piece in pieces if piece.varies] or pieces
-        tail = [piece * box.high for piece in own]
-        body = [piece * box.low for piece in pieces] if box.low else [Piece(Form())]
-        ceiling, free = None, box.free / box.high
-        if free:
-            self.affine += (top := auxiliary()).times(free)
-            ceiling = Piece(Form({top: 1.0}))
-        self.summands.append(Summand(tail + body, p, ceiling=ceiling, free=free))
-        return [Function(each.linear.affine(), is_floor=True) for each in pieces if each not in own]
+        excesses = _less(pieces, level := self._new_variable(1.0))
+        if not isinstance(outline, RatioBox):
+            self.add_ball(excesses, p, outline, level)
+            return []
+        low, high, free = outline
+        own = [piece for piece in excesses if piece.varies] or excesses
+        tail = [piece * high for piece in own]
+        body = [piece * low for piece in excesses] if low else [Piece(Form())]
+        ceiling = Piece(Form({self._new_variable(free / high): 1.0})) if free else None
+        self.summands.append(Summand(tail + body, p, level=level, box=outline, ceiling=ceiling))
+        return [Function(e.linear.affine(), is_floor=True) for e in excesses if e not in own]
 
-    def _above_level(self, pieces: list[Piece]) -> list[Piece]:
-        """Add a new variable to the function, and take it from every piece."""
-        self.affine += (level := auxiliary())
-        return [piece + Piece(Form({level: -1.0})) for piece in pieces]
+    def _new_variable(self, multiple: float) -> Affine:
+        """Add a multiple of a new variable to the function."""
+        self.affine += (variable := auxiliary()).times(multiple)
+        return variable
+
+
+def _less(pieces: list[Piece], level: Affine) -> list[Piece]:
+    return [piece + Piece(Form({level: -1.0})) for piece in pieces]

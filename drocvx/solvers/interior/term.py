@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from drocvx.ambiguity.reweighting.base import RatioBox
 from drocvx.losses.linear import SmoothProfile
 from drocvx.solvers.interior.pairs import Pairs
 from drocvx.validation import Array
@@ -29,7 +30,8 @@ class Term:
     ball: Any
     price: int  # for a ball, the constraint `-price <= 0`; the last channel is then the price
     cap: bool
-    free: float  # if not zero, the last piece is a ceiling, and its masses add up to minus this
+    level: int | None  # the entry of x that is taken from every loss
+    box: RatioBox | None
     designs: list[Array]  # each has a row per variable and a column per sample
     shared: Array
     linear: Array
@@ -46,6 +48,11 @@ class Term:
         return len(self.linear), len(self.weights)
 
     @property
+    def free(self) -> float:
+        """If not zero, the last piece is a ceiling, and its masses add up to minus this."""
+        return self.box.free / self.box.high if self.box else 0.0
+
+    @property
     def losses(self) -> slice:
         """The pieces that are not a ceiling."""
         return slice(len(self.linear) - bool(self.free))
@@ -59,11 +66,6 @@ class Term:
     def add_pieces(self) -> Any:
         """Sums an array over its first axis, that of the pieces."""
         return np.ones(len(self.linear)).dot
-
-    @cached_property
-    def centre(self) -> float:
-        """The ratio at which a ball's f is zero: one for a divergence, zero for a norm."""
-        return float(self.ball.f(np.ones(1))[0] == 0)
 
     @cached_property
     def design_sizes(self) -> list[Array]:
