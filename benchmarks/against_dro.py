@@ -1,7 +1,7 @@
 """Linear models against `dro` 0.4.3, building and certificate included.
 
 pip install --no-deps dro==0.4.3
-python -m benchmarks.against_dro [--sizes 200x10 2000x20 10000x50]
+python -m benchmarks.against_dro [--sizes 200x10 2000x20 10000x50] [--seed 0]
 """
 
 import argparse
@@ -60,8 +60,8 @@ def fit_theirs(loss, model_class, settings, X, y):
     return model.theta, model.b
 
 
-def compare(n, d):
-    rng = np.random.default_rng(n)
+def compare(n, d, seed):
+    rng = np.random.default_rng(n + seed)
     X = rng.normal(size=(n, d))
     target = X @ rng.normal(size=d) / np.sqrt(d) + 0.3 * rng.normal(size=n)
     heading(f"{n:,} x {d}", "set", "drocvx", "dro", "ratio", "dro's excess objective")
@@ -85,7 +85,9 @@ def compare(n, d):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", default=["200x10", "2000x20", "10000x50"])
-    summary = [compare(*map(int, size.split("x"))) for size in parser.parse_args().sizes]
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    summary = [compare(*map(int, size.split("x")), options.seed) for size in options.sizes]
     heading("n x d", "worst ratio", "geometric mean", "dro failed")
     for line in summary:
         row(*line)

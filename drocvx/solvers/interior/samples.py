@@ -40,7 +40,7 @@ class Samples:
         self.softness: Any = None
         if term.ball:
             nominal = nu * p if term.owner else p
-            self.ratio = ratio = term.add_pieces(pi) / nominal
+            ratio = term.add_pieces(pi) / nominal
             self.marginal, self.spent = term.ball.slope(ratio), p.dot(term.ball.f(ratio))
             level, give = price * self.marginal, price * term.ball.curvature(ratio) / nominal
             self.yielding = 1 / (1 + give * self.total)  # the share of a push that moves q

@@ -8,6 +8,7 @@ import numpy as np
 from drocvx.ambiguity.reweighting.base import RatioBox
 from drocvx.solvers.interior.newton_system import Iterate
 from drocvx.solvers.interior.program import Program
+from drocvx.solvers.interior.sizes import typical_sizes
 from drocvx.solvers.interior.term import Term
 from drocvx.validation import Array
 
@@ -17,18 +18,11 @@ _NEAR = 0.4  # how far off the fitted origin is taken to be, as a share of the s
 
 def starting_point(program: Program, probe: Array, caution: float) -> Iterate:
     """Sizes are judged by what a step of `probe` changes, and multiplied by `caution`."""
-    probe, heights = (
-        probe.copy(),
-        [term.pieces(np.zeros(term.channel_shape))[0] for term in program.terms],
-    )
-    for _ in range(3):
-        sizes, spans = _sizes(program, probe, heights)
-        if not _size_other_variables(program, probe, sizes, spans):
-            break
-    gap = caution * (sizes[0] or sizes.max() or 1.0)
-    sizes[sizes == 0] = gap
-    gap *= _NEAR
-    count = len(sizes) - 1 + sum(math.prod(term.shape) for term in program.terms)
+    heights = [term.pieces(np.zeros(term.channel_shape))[0] for term in program.terms]
+    sizes, spans = typical_sizes(program, probe, heights)
+    scale = caution * (sizes[0] or sizes.max() or 1.0)
+    sizes[sizes == 0] = scale
+    gap, count = _NEAR * scale, len(sizes) - 1 + sum(height.size for height in heights)
     at = Iterate(0 * probe, np.empty(count), np.empty(count))
     (slack, *slacks), (own, *masses) = program.split(at.z), program.split(at.pi)
     slack[:] = math.sqrt(caution) * sizes[1:]
@@ -49,7 +43,8 @@ def starting_point(program: Program, probe: Array, caution: float) -> Iterate:
         if term.level is not None and not program.floors:
             room /= 2  # the adversary's first answer is a good one
         if term.box:
-            at.x[term.level] = _threshold(height[term.losses].max(axis=0), term.box)
+            level = _threshold(height[term.losses], term.box)
+            at.x[term.level] = max(level, 0) if program.floors else level
             height = term.pieces(term.channels(at.x))[0]
         z[:], pi[:] = _under_level(term, height, room, headroom, nu[term.owner])
         if term.ball:
@@ -63,10 +58,11 @@ def starting_point(program: Program, probe: Array, caution: float) -> Iterate:
 
 def _threshold(heights: Array, box: RatioBox) -> float:
     """About the best level for a box: the loss at which its tail starts."""
-    body = min(
-        int(len(heights) * (box.high - 1 + box.free) / (box.high - box.low)), len(heights) - 1
-    )
-    return max(np.partition(heights, body)[body], 0) / box.high
+    low, high, free = box
+    scaled = (heights if low else heights[:-1]).max(axis=0)  # the last piece is then just zero
+    body = int((len(scaled) - 1) * (high - 1 + free) / (high - low))
+    edge = np.partition(scaled, body)[body]
+    return edge / (low if low and edge < 0 else high)
 
 
 def _tilt(term: Term, losses: Array, room: float) -> tuple[float, Any]:
@@ -104,41 +100,3 @@ def _under_cap(heights: Array, room: float, mass: float) -> tuple[Array, Array]:
     slacks = heights.max() + room - heights
     masses = np.square(np.square(room / slacks))
     return slacks, masses * (mass / masses.sum())
-
-
-def _sizes(program: Program, probe: Array, heights: list[Array]) -> tuple[Array, list[float]]:
-    """The size of each function, and of one sample of each term."""
-    sizes = np.abs(program.offsets) + np.abs(program.slopes).dot(np.abs(probe))
-    sizes[0] -= abs(program.offsets[0])
-    if program.norm:
-        slopes, offsets = program.norm
-        sizes[0] += np.linalg.norm(offsets) + np.linalg.norm(slopes.dot(probe))
-    spans = []
-    for term, here in zip(program.terms, heights):
-        there = term.pieces(term.channels(probe))[0]
-        total = term.weights.dot(np.abs(here.max(axis=0)) + np.abs(there - here).max(axis=0))
-        sizes[term.owner] += total
-        spans.append(total / term.weights.sum())
-    return sizes, spans
-
-
-def _size_other_variables(program: Program, probe: Array, sizes: Array, spans: list[float]) -> bool:
-    """A variable that the data do not touch is as large as what it has to balance."""
-    levels = (term.level for term in program.terms if term.level is not None)
-    unknown = np.flatnonzero(probe[: min(levels, default=len(probe) - program.prices)] == 0)[
-        program.pinned :
-    ]
-    if not len(unknown):
-        return False
-    rows = [
-        program.slopes[1:],
-        *(term.linear[:, len(term.designs) :] @ term.shared for term in program.terms),
-    ]
-    against = [
-        sizes[1:],
-        *(np.full(term.shape[0], span) for term, span in zip(program.terms, spans)),
-    ]
-    slopes, balanced = np.abs(np.vstack(rows)[:, unknown]), np.hstack(against)[:, None]
-    ratios = np.where(slopes * balanced > 0, balanced / slopes, np.inf).min(axis=0, initial=np.inf)
-    probe[unknown] = np.where(np.isfinite(ratios), ratios, 0)
-    return bool(probe[unknown].any())
