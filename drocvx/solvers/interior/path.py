@@ -22,9 +22,12 @@ def checkpoints(
     """Each iterate that is worth trying for a certificate, with the factored one before it."""
     system = NewtonSystem(program, start)
     shares = (start.pi * start.z) ** 0.8  # a path near the start, and a little more even
+    shares /= shares.sum()
     with progress("interior point") as bar:
         path = _Path(tol, system.gap, system.value - 1e10 * system.gap, bar)
-        yield from path.follow(system, shares / shares.sum(), 1.0, screen)
+        iterates = path.follow(system, shares, 1.0, screen)
+        del system
+        yield from iterates
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class _Path:
             near_zero = size <= 100 * gap <= 1e-7 * self.first_gap
             if before and (accurate or near_zero):
                 yield system, before
+            del before  # each iterate holds several numbers per piece and sample
             if (checks := checks + accurate) == _CHECKS or stalls == _STALLS or not system.factor():
                 return
             least = min(gap, max(error / 10, self.tol / 3000 * size))

@@ -1,6 +1,7 @@
 """From a CVXPY problem to attempts, by the interior-point method."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import cvxpy as cp
 import numpy as np
@@ -20,38 +21,44 @@ _EVIDENCE = "weak duality, at the adversary's weights and moves, checked for fea
 
 def interior_route(problem: cp.Problem, tol: float) -> Iterator[Attempt]:
     """Attempts at successive accurate iterates. Raises `UnsupportedError` on other models."""
-    reader, variables = Reader(problem), problem.variables()
-    layout = Layout(reader, variables)
-    coordinates = Coordinates(layout.program(), layout.equations)
+    coordinates, normals, columns, origins = _read(problem)
     program = coordinates.program
-    normals = layout.equations[0] @ coordinates.basis[:, : program.pinned]
-    every_dual_is_wanted = any(s.origin is not None for s in reader.objective.summands)
+    every_dual_is_wanted = any(origin is not None for origin in origins.caps)
     # A start that is too near the boundary stalls.
     for caution, screen in [(1, not every_dual_is_wanted), (1e6, False)]:
         start = starting_point(program, coordinates.probe, caution)
         for system, factored in checkpoints(program, start, tol, screen):
             lower, multipliers, gradient = dual_bound(system, factored)
             x = coordinates.origin + coordinates.basis @ system.at.x
-            decision = {v: x[layout.columns[v]].reshape(v.shape) for v in variables}
+            decision = {v: x[columns[v]].reshape(v.shape) for v in problem.variables()}
             duals = {}
             if problem.constraints and np.isfinite(gradient).all():
                 equations = np.linalg.lstsq(normals.T, -gradient[: program.pinned])[0]
-                duals = _duals(reader, multipliers, equations)
+                duals = origins.duals(multipliers, equations)
             yield Attempt(_ROUTE, decision, lower, _EVIDENCE, duals)
 
 
-def _duals(reader: Reader, multipliers: Multipliers, equations: Array) -> dict[int, Array]:
-    """The multipliers of the user's constraints, by id."""
-    duals = {}
-    for functions, values in [
-        (reader.inequalities, multipliers.nu[1:]),
-        (reader.equations, equations),
-    ]:
-        parts = np.split(values, np.cumsum([function.size for function in functions], dtype=int))
-        for function, part in zip(functions, parts):
-            if function.origin is not None:
-                duals[function.origin.id] = part.reshape(function.origin.shape)[()]
-    for summand, masses in zip(reader.objective.summands, multipliers.masses):
-        if summand.origin is not None:
-            duals[summand.origin.id] = masses.sum(axis=0).reshape(summand.origin.shape)
-    return duals
+class _Origins:
+    """Which of the user's constraints each multiplier belongs to."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.rows = [(f.origin, f.size) for f in reader.inequalities + reader.equations]
+        self.first_price = sum(function.size for function in reader.inequalities) + 1
+        self.caps = [summand.origin for summand in reader.objective.summands]
+
+    def duals(self, multipliers: Multipliers, equations: Array) -> dict[int, Array]:
+        """The multipliers of those constraints, by id."""
+        values = np.concatenate([multipliers.nu[1 : self.first_price], equations])
+        parts = np.split(values, np.cumsum([size for _, size in self.rows], dtype=int))
+        found = [(origin, part) for (origin, _), part in zip(self.rows, parts)]
+        found += zip(self.caps, (masses.sum(axis=0) for masses in multipliers.masses))
+        return {c.id: part.reshape(c.shape)[()] for c, part in found if c is not None}
+
+
+def _read(problem: cp.Problem) -> tuple[Coordinates, Array, dict[Any, slice], _Origins]:
+    """All that the method needs, so that the reader's copy of the data can be freed."""
+    reader = Reader(problem)
+    layout = Layout(reader, problem.variables())
+    coordinates = Coordinates(layout.program(), layout.equations)
+    normals = layout.equations[0] @ coordinates.basis[:, : coordinates.program.pinned]
+    return coordinates, normals, layout.columns, _Origins(reader)
