@@ -147,10 +147,11 @@ def test_transported_squares_with_zero_weights(intercept, norm_weights, radius):
 
 def test_a_perfect_fit_leaves_only_the_transport_term():
     X, _ = data(dx.Squared)
-    problem, _ = model(dx.Squared, X, X @ [3, 4, 0, 0, 0] + 1, transport(dx.Squared, 0.01, 2))
-    solution = dx.solve(problem)
-    assert solution.solver == "Newton"
-    assert solution.value == pytest.approx((0.01 * 5) ** 2, rel=TOL)
+    for features, solver in [(sp.csr_array(X), "Newton"), (X, "ridge path")]:
+        ball = transport(dx.Squared, 0.01, 2)
+        solution = dx.solve(model(dx.Squared, features, X @ [3, 4, 0, 0, 0] + 1, ball)[0])
+        assert solution.solver == solver
+        assert solution.value == pytest.approx((0.01 * 5) ** 2, rel=TOL)
 
 
 def test_an_intercept_with_one_entry():

@@ -12,6 +12,7 @@ from sklearn.datasets import load_diabetes
 import drocvx as dx
 from benchmarks.hard_problems import make_case
 from benchmarks.stress import examine
+from drocvx.certificates.decision import Verdict
 from drocvx.solvers.conic import backends, route
 from drocvx.solvers.interior import screening
 from drocvx.solvers.interior.newton_system import NewtonSystem
@@ -353,6 +354,40 @@ def test_the_ridge_path_matches_the_regularized_problem(radius, intercept):
     solution = dx.solve(cp.Problem(cp.Minimize(risk)))
     assert solution.solver == "ridge path"
     assert (solution.lower, solution.upper) == pytest.approx((expected, expected), rel=1e-7)
+
+
+@pytest.mark.parametrize("radius", [1e-3, 0.8, 50])  # an exact fit, a ridge fit, and none
+@pytest.mark.parametrize("intercept", [cp.Variable(), 0.5])
+@pytest.mark.parametrize("features", [5, 60])
+def test_the_ridge_path_takes_wide_data_and_weighted_norms(features, intercept, radius):
+    wide = np.random.default_rng(1)
+    A, b, costs = (
+        wide.normal(size=(20, features)),
+        wide.normal(size=20),
+        wide.random(features) + 0.5,
+    )
+    w, p = cp.Variable(features), np.arange(20) / 190
+    root = cp.norm(cp.multiply(p**0.5, b - A @ w - intercept)) / radius + cp.norm(w / costs)
+    expected = (radius * cp.Problem(cp.Minimize(root)).solve()) ** 2
+    ball = dx.Wasserstein(radius, order=2, norm=dx.WeightedNorm(costs))
+    solution = dx.solve(
+        cp.Problem(cp.Minimize(dx.worst_case(dx.Squared(A, b, w, intercept), ball, p)))
+    )
+    assert solution.solver == "ridge path"
+    assert (solution.lower, solution.upper) == pytest.approx((expected, expected), rel=1e-6)
+
+
+@pytest.mark.parametrize("declared", [True, False])
+@pytest.mark.parametrize("constrained", [False, True])
+def test_a_needlessly_huge_decision_cannot_hide_a_gap_in_its_rounding(constrained, declared):
+    w, b, twins = cp.Variable(4), cp.Variable(), np.c_[X, X[:, 0]]
+    risk = dx.worst_case(dx.Absolute(twins, y, w, b), dx.Mean())
+    objective = risk if declared else cp.mean(cp.abs(twins @ w + b - y))
+    problem = cp.Problem(cp.Minimize(objective), [w[1] >= 1] * constrained)
+    optimum = problem.solve()
+    huge = Verdict(problem, {w: np.array([1e16, 1, 0, -1e16]), b: np.array(8.0)}, 1e-6)
+    assert huge.upper > 2 * optimum
+    assert huge.gap(optimum) > 0.5 and huge.gap(0.0) == 1
 
 
 def test_column_shaped_coefficients_take_the_same_route():

@@ -95,7 +95,7 @@ class Adversary(ABC):
         """The dual. Its `saddle` gives the expected loss under an admissible distribution (or a
         limit of them): a convex function of `arguments` that is nowhere above the worst case."""
 
-    def outlined(self, arguments: Arguments) -> tuple[Any, cp.Expression, Array] | None:
+    def as_vector_risk(self, arguments: Arguments) -> tuple[Any, cp.Expression, Array] | None:
         """A `Reweighting.outline`, a convex vector and its probabilities, if the worst case is
         that of the vector over that set, minimised over any new variables in it."""
         return None

@@ -66,8 +66,8 @@ class Grouped(Variant, Reweighting):
     def repair(self, q: Array, p: Array) -> Array:
         return self._spread(self.inner.repair(np.bincount(self.index, q), self.sizes))
 
-    def outlined(self, w: cp.Expression, p: Array) -> tuple[Any, cp.Expression, Array] | None:
-        return self.inner.outlined(self.means @ w, self.sizes)
+    def as_vector_risk(self, w: cp.Expression, p: Array) -> tuple[Any, cp.Expression, Array] | None:
+        return self.inner.as_vector_risk(self.means @ w, self.sizes)
 
     def reformulate(self, w: cp.Expression, p: Array) -> Reformulation[Array]:
         dual = self.inner.reformulate(self.means @ w, self.sizes)

@@ -107,9 +107,9 @@ class ReweightedBlend(Adversary):
         lines = zip(self.blend.scales, self.blend.offsets(cp.Variable()))
         return Epigraph(*(scale * losses + offset if scale else offset for scale, offset in lines))
 
-    def outlined(self, arguments: Arguments) -> tuple[Any, cp.Expression, Array] | None:
+    def as_vector_risk(self, arguments: Arguments) -> tuple[Any, cp.Expression, Array] | None:
         integrand = self._ceiling(self.mean.losses(arguments)).floor()
-        return self.ambiguity.inner.outlined(integrand, self.p[self.rows])
+        return self.ambiguity.inner.as_vector_risk(integrand, self.p[self.rows])
 
     def reformulate(self, arguments: Arguments) -> Reformulation[cp.Expression]:
         losses, p, inner = self.mean.losses(arguments), self.p[self.rows], self.ambiguity.inner

@@ -34,7 +34,8 @@ class Verdict:
     """
 
     def __init__(self, problem: cp.Problem, decision: Decision, tol: float) -> None:
-        self.objective, self.decision, self.tol = minimand(problem), decision, tol
+        self.problem, self.objective = problem, minimand(problem)
+        self.decision, self.tol = decision, tol
         self.value, self.fault = math.inf, "a variable is not finite"
         if all(np.isfinite(value).all() for value in decision.values()):
             self.value = self._value_at(decision)
@@ -50,7 +51,14 @@ class Verdict:
         size = max(abs(self.upper), abs(lower))
         if distance <= self.tol * size:
             return distance / size
-        # A relative gap means nothing at an optimum of zero, reached by cancellation or exactly.
+        lenient = self._gap_near_zero(lower, distance, size)
+        # A needlessly huge decision makes rounding noise of its own, which excuses nothing.
+        if lenient <= self.tol and distance > self.tol * self._natural_size:
+            return distance / size
+        return lenient
+
+    def _gap_near_zero(self, lower: float, distance: float, size: float) -> float:
+        """A relative gap means nothing at an optimum of zero, reached by cancellation or not."""
         straddles = min(lower, self.upper) <= 0 <= max(lower, self.upper)
         if (straddles and size <= _ZERO * self._terms) or size <= self._noise:
             return 0.0
@@ -74,6 +82,26 @@ class Verdict:
     def _terms(self) -> float:
         assign(self.decision)
         return float(np.max(magnitude(self.objective)))
+
+    @cached_property
+    def _natural_size(self) -> float:
+        """The size of the objective's terms at zero, and as far out as the constraints force.
+
+        It is infinite if the decision is not much larger than that.
+        """
+
+        def terms(reach: float) -> float:
+            assign({v: np.clip(x, -reach, reach) for v, x in self.decision.items()})
+            if not np.isfinite(value_or_nan(self.objective)):
+                return math.inf
+            return float(np.max(magnitude(self.objective)))
+
+        at_zero = terms(0)
+        reach = max(violations(self.problem, 0).values(), default=0 if at_zero else 1)
+        modest = largest_entry(self.decision) <= 1e3 * reach
+        size = math.inf if modest else max(at_zero, terms(reach))
+        assign(self.decision)
+        return size
 
     @cached_property
     def _digits(self) -> float:

@@ -86,8 +86,8 @@ class Reweighting(AmbiguitySet):
         ball = self.as_divergence()
         return ball if ball is not None and 0 < ball.radius < math.inf else None
 
-    def outlined(self, w: cp.Expression, p: Array) -> tuple[Any, cp.Expression, Array] | None:
-        """As `Adversary.outlined`, for the losses w."""
+    def as_vector_risk(self, w: cp.Expression, p: Array) -> tuple[Any, cp.Expression, Array] | None:
+        """As `Adversary.as_vector_risk`, for the losses w."""
         return None if (outline := self.outline(p)) is None else (outline, w, p)
 
     def against(self, loss: Loss, p: Array) -> "Reweighted":
@@ -140,8 +140,8 @@ class Reweighted(Adversary):
         """The set's, around the rows that have probability."""
         return self.ambiguity.outline(self.p[self.rows])
 
-    def outlined(self, arguments: Arguments) -> tuple[Any, cp.Expression, Array] | None:
-        return self.ambiguity.outlined(self.losses(arguments), self.p[self.rows])
+    def as_vector_risk(self, arguments: Arguments) -> tuple[Any, cp.Expression, Array] | None:
+        return self.ambiguity.as_vector_risk(self.losses(arguments), self.p[self.rows])
 
     def reformulate(self, arguments: Arguments) -> Reformulation[cp.Expression]:
         losses, p = self.losses(arguments), self.p[self.rows]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from drocvx.solvers.interior.length import admissible
+from drocvx.solvers.interior.length import shortened
 from drocvx.solvers.interior.newton_system import NewtonSystem
 from drocvx.validation import Array
 
@@ -81,7 +81,7 @@ def _admissible(system: NewtonSystem, pi: Array, slopes: list[Array], move: Any)
             weight = masses[k][: len(term.gain)] * term.gain
             slopes[k] = np.clip(slopes[k], *(weight * end for end in term.profile.slopes))
     forces = [s.forces(*pair) for s, *pair in zip(system.terms, masses, slopes)]
-    return Multipliers(nu, masses, slopes, forces, system.length and admissible(move))
+    return Multipliers(nu, masses, slopes, forces, system.length and shortened(move))
 
 
 def _gradient(system: NewtonSystem, multipliers: Multipliers) -> Array:

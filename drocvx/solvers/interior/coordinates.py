@@ -60,7 +60,7 @@ class Coordinates:
         design, target = _leading_form(term, self.basis.shape[1])
         self.probe, start = np.zeros((2, len(design)))
         squares = np.vecdot(design, design)
-        squares[: self.program.pinned] = 0
+        squares[: self.program.pinned] = squares[self.program.decisions :] = 0
         (used,) = squares.nonzero()
         if not len(used):
             self._shift(start)
@@ -115,6 +115,7 @@ class Coordinates:
 def _principal_fit(rows: Array, norms: Array, target: Array) -> tuple[Array, Array]:
     """A least-squares fit by collinear rows, and directions in which they are orthogonal."""
     _, values, vectors = np.linalg.svd(np.linalg.qr(rows.T, mode="r") / norms)
+    vectors[np.abs(vectors) < _CANCELLED] = 0  # or a null direction would seem to cost something
     squares, directions = np.pad(values, (0, len(rows) - len(values))) ** 2, (vectors / norms).T
     # The fit leaves weak directions alone: a penalty may forbid the huge steps they need.
     strength = np.where(squares > 1e-8 * squares.max(), squares, np.inf)

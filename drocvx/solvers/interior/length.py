@@ -42,10 +42,10 @@ class Length:
 
     def next_move(self, dx: Array) -> Array:
         """The move after its Newton step."""
-        return admissible(self.direction + self.turn(dx))
+        return shortened(self.direction + self.turn(dx))
 
 
-def admissible(move: Array) -> Array:
+def shortened(move: Array) -> Array:
     """The nearest move of length at most one."""
     square = move.dot(move)
     return move / np.sqrt(square) if square > 1 else move

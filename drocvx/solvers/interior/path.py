@@ -40,7 +40,7 @@ class _Path:
     def follow(
         self, system: NewtonSystem, shares: Array, infeasibility: float, screen: bool
     ) -> Iterator[tuple[NewtonSystem, NewtonSystem]]:
-        error, checks, stalls, before = 0.0, 0, 0, None
+        error, checks, stalls, before = 0.0, 0.0, 0, None
         for _ in range(_ITERATIONS):
             gap, size = system.gap, abs(system.value)
             if not (1e-40 * self.first_gap < gap + error < np.inf and system.value > self.runaway):
@@ -49,8 +49,9 @@ class _Path:
             near_zero = size <= 100 * gap <= 1e-7 * self.first_gap
             if before and (accurate or near_zero):
                 yield system, before
-            del before  # each iterate holds several numbers per piece and sample
-            if (checks := checks + accurate) == _CHECKS or stalls == _STALLS or not system.factor():
+            before = None  # each iterate holds several numbers per piece and sample
+            checks += 1 if accurate else near_zero / 5
+            if checks >= _CHECKS or stalls == _STALLS or not system.factor():
                 return
             least = min(gap, max(error / 10, self.tol / 3000 * size))
             step, primal, dual = _corrected_step(system, shares, least)

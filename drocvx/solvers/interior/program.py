@@ -34,6 +34,12 @@ class Program:
     pinned: int = 0
 
     @property
+    def decisions(self) -> int:
+        """How many entries of x come before the levels, ceilings and prices."""
+        levels = (term.level for term in self.terms if term.level is not None)
+        return min(levels, default=self.slopes.shape[1] - self.prices)
+
+    @property
     def prices(self) -> int:
         """How many terms have a ball."""
         return sum(term.ball is not None for term in self.terms)

@@ -167,8 +167,8 @@ class Reader:
         elif type(adversary) is Reweighted and (outline := adversary.outline()):
             pieces, p = self._losses(adversary, arguments, weight), adversary.p[adversary.rows]
             self.inequalities += function.add_worst_case(pieces, p, outline)
-        elif outlined := adversary.outlined(arguments):
-            outline, losses, p = outlined
+        elif found := adversary.as_vector_risk(arguments):
+            outline, losses, p = found
             pieces = PieceReader(self._lift).read(losses, weight)
             self.inequalities += function.add_worst_case(pieces, p, outline)
         else:

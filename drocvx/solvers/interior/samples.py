@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from drocvx.solvers.interior.curvature import Curvature
+from drocvx.solvers.interior.hessian import TermHessian
 from drocvx.solvers.interior.term import Term
 from drocvx.validation import Array
 
@@ -67,13 +67,13 @@ class Samples:
         term, pairs = self.term, self.term.pairs
         strengths = self.stiffness.take(pairs.first, axis=0) * self.mix.take(pairs.second, axis=0)
         if not term.profile:
-            curvature = Curvature(term, strengths)
+            curvature = TermHessian(term, strengths)
         else:
             bend = term.gain * term.profile.curvature(self.u)
             if term.profile.slopes[1] < np.inf:  # flat far out, so add what a barrier would
                 bend += 0.01 * self.z[: len(self.u)] / (1 + self.u * self.u)
             self.bend = self.pi[: len(self.u)] * bend
-            curvature = Curvature(term, np.concatenate([self.bend, strengths[pairs.curved :]]))
+            curvature = TermHessian(term, np.concatenate([self.bend, strengths[pairs.curved :]]))
             for contrast, strength in zip(pairs.contrasts(self.slope), strengths):
                 curvature.add(contrast, strength)
         if self.softness is not None:

@@ -35,9 +35,7 @@ def _sizes(program: Program, probe: Array, heights: list[Array]) -> tuple[Array,
 
 def _size_other_variables(program: Program, probe: Array, sizes: Array, spans: list[float]) -> bool:
     """A variable that the data do not touch is as large as what it has to balance."""
-    levels = (term.level for term in program.terms if term.level is not None)
-    decisions = min(levels, default=len(probe) - program.prices)
-    unknown = np.flatnonzero(probe[:decisions] == 0)[program.pinned :]
+    unknown = np.flatnonzero(probe[: program.decisions] == 0)[program.pinned :]
     if not len(unknown):
         return False
     rows = [

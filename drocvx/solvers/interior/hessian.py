@@ -6,7 +6,7 @@ from drocvx.solvers.interior.term import Term
 from drocvx.validation import Array
 
 
-class Curvature:
+class TermHessian:
     """A sum of `strength * outer(direction, direction)` at each sample.
 
     Attributes:
