@@ -10,12 +10,21 @@ def typical_sizes(
     program: Program, probe: Array, heights: list[Array]
 ) -> tuple[Array, list[float]]:
     """The size of each function, and of one sample of each term, given its heights at zero."""
-    probe = probe.copy()
+    probe = probe * _reach(program, probe)
     for _ in range(3):
         sizes, spans = _sizes(program, probe, heights)
         if not _size_other_variables(program, probe, sizes, spans):
             break
     return sizes, spans
+
+
+def _reach(program: Program, probe: Array) -> float:
+    """How many such steps it takes to meet the constraint that is most broken."""
+    if len(program.offsets) == 1:
+        return 1.0
+    changes = np.abs(program.slopes[1:]).dot(np.abs(probe))
+    steps = np.divide(program.offsets[1:], changes, out=0 * changes, where=changes > 0)
+    return max(steps.max(), 1.0)
 
 
 def _sizes(program: Program, probe: Array, heights: list[Array]) -> tuple[Array, list[float]]:
