@@ -8,15 +8,17 @@ from itertools import product
 import cvxpy as cp
 import numpy as np
 
-from drocvx.certificates.feasibility import magnitude, violations
+from drocvx.certificates.feasibility import largest_term, magnitude, violations
 from drocvx.cvxpy_internals import assign
 from drocvx.validation import Array
 
 Decision = dict[cp.Variable, Array]
 
+_ROWS = cp.constraints.Inequality | cp.constraints.Equality
 _ROUNDING = 1e-13  # a relative change that float64 arithmetic can cause
 _CANCELLED = 1e-7  # a value counts as at least this share of the terms that add up to it
 _ZERO = 1e-10  # and as zero when both bounds are within this share
+_EXCUSED = 1e-9  # the most that rounding excuses, as a share of the terms at a modest decision
 
 
 def minimand(problem: cp.Problem) -> cp.Expression:
@@ -29,13 +31,13 @@ class Verdict:
     """A decision, with the exact value of the minimand. Making one sets the variables.
 
     Attributes:
-        fault: Which constraint the decision breaks; empty if it is feasible.
-        upper: `value` if the decision is feasible, else infinity.
+        fault: Why the decision does not count, such as a broken constraint; or empty.
+        upper: `value` if there is no fault, else infinity.
     """
 
     def __init__(self, problem: cp.Problem, decision: Decision, tol: float) -> None:
         self.problem, self.objective = problem, minimand(problem)
-        self.decision, self.tol = decision, tol
+        self.decision, self.tol, self.audited = decision, tol, False
         self.value, self.fault = math.inf, "a variable is not finite"
         if all(np.isfinite(value).all() for value in decision.values()):
             self.value = self._value_at(decision)
@@ -53,9 +55,32 @@ class Verdict:
             return distance / size
         lenient = self._gap_near_zero(lower, distance, size)
         # A needlessly huge decision makes rounding noise of its own, which excuses nothing.
-        if lenient <= self.tol and distance > self.tol * self._natural_size:
+        if lenient <= self.tol and distance > self._allowance:
             return distance / size
         return lenient
+
+    def audit(self, duals: dict[int, Array]) -> None:
+        """Reject a decision that gains from its violations, each too small to be a fault alone.
+
+        By weak duality it gains at most their product with the constraints' multipliers.
+        """
+        self.audited = True
+        assign(self.decision)
+        gain = sum(
+            np.sum(np.abs(duals[c.id]) * np.abs(c.residual))
+            for c in self.problem.constraints
+            if isinstance(c, _ROWS) and duals.get(c.id) is not None and not self.fault
+        )
+        if gain > self.tol * abs(self.value) and gain > self._allowance:
+            self._reject(f"small violations of the constraints are worth up to {gain:.3g}")
+
+    def reject_if_noise(self) -> None:
+        """Reject a decision so large that its value is lost in rounding."""
+        if not self.fault and self._digits / 200 > max(self.tol * abs(self.value), self._allowance):
+            self._reject("the variables are so large that rounding hides the objective")
+
+    def _reject(self, fault: str) -> None:
+        self.fault, self.upper = fault, math.inf
 
     def _gap_near_zero(self, lower: float, distance: float, size: float) -> float:
         """A relative gap means nothing at an optimum of zero, reached by cancellation or not."""
@@ -84,24 +109,20 @@ class Verdict:
         return float(np.max(magnitude(self.objective)))
 
     @cached_property
-    def _natural_size(self) -> float:
-        """The size of the objective's terms at zero, and as far out as the constraints force.
+    def _allowance(self) -> float:
+        """What rounding may excuse. Modest decisions reach as far as the constraints force."""
 
-        It is infinite if the decision is not much larger than that.
-        """
+        def terms(decision: Decision) -> float:
+            assign(decision)
+            return largest_term(self.objective)
 
-        def terms(reach: float) -> float:
-            assign({v: np.clip(x, -reach, reach) for v, x in self.decision.items()})
-            if not np.isfinite(value_or_nan(self.objective)):
-                return math.inf
-            return float(np.max(magnitude(self.objective)))
-
-        at_zero = terms(0)
+        at_zero = terms({v: 0 * x for v, x in self.decision.items()})
         reach = max(violations(self.problem, 0).values(), default=0 if at_zero else 1)
-        modest = largest_entry(self.decision) <= 1e3 * reach
-        size = math.inf if modest else max(at_zero, terms(reach))
+        sizes = [at_zero, terms({v: np.clip(x, -reach, reach) for v, x in self.decision.items()})]
+        for way in () if at_zero else (reach, -reach):
+            sizes.append(terms({v: 0 * x + way for v, x in self.decision.items()}))
         assign(self.decision)
-        return size
+        return _EXCUSED * max(sizes) or math.inf
 
     @cached_property
     def _digits(self) -> float:
@@ -112,9 +133,9 @@ class Verdict:
     def _noise(self) -> float:
         """The value that float64 cannot tell from zero at this decision."""
         values, rng = list(self.decision.values()), np.random.default_rng(0)
-        # Last digits say nothing at an entry of zero or on a flat stretch, so take longer steps.
-        length, unit = (1e-6, min(largest_entry(self.decision), 1)) if self.value else (1, 1)
-        steps = [length * np.maximum(np.abs(x), unit) for x in values]
+        # Last digits say nothing on a flat stretch, so take longer steps. Away from an exact zero
+        # they are relative, because entries may differ in their units.
+        steps = [1e-6 * np.abs(x) if self.value else np.maximum(np.abs(x), 1) for x in values]
         mixed = [step * rng.choice([-1, 1], np.shape(step)) for step in steps]
         swings = [
             self._change([x + way * step for x, step in zip(values, moves)])

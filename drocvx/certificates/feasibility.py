@@ -6,12 +6,13 @@ from collections.abc import Iterator
 import cvxpy as cp
 import numpy as np
 
-from drocvx.cvxpy_internals import AffAtom, Pnorm, is_discrete, is_plain, rounded
+from drocvx.cvxpy_internals import AffAtom, Pnorm, assign, is_discrete, is_plain, preserved, rounded
 from drocvx.modeling.risk import Risk
 from drocvx.validation import Array
 
 _HOMOGENEOUS = (cp.abs, cp.maximum, cp.minimum, cp.max, cp.min, cp.norm1, cp.norm_inf, Pnorm)
 _WHOLE = 1e-14  # arithmetic on whole numbers leaves nothing but rounding
+_VISIBLE = 1e-4  # a share of a constraint's constants, or of one if they are smaller
 
 
 def violations(problem: cp.Problem, slack: float) -> dict[str, float]:
@@ -36,6 +37,15 @@ def magnitude(expression: cp.Expression) -> Array:
     return gross if isinstance(expression, AffAtom) else abs(expression.value) + 1e-3 * gross
 
 
+def largest_term(expression: cp.Expression) -> float:
+    """The largest `magnitude` of any entry; infinite outside the expression's domain."""
+    try:
+        size = float(np.max(magnitude(expression)))
+    except ValueError:  # a risk refuses losses that are not finite
+        return math.inf
+    return math.inf if math.isnan(size) else size
+
+
 def _constraints(problem: cp.Problem) -> Iterator[tuple[str, cp.Constraint]]:
     yield from ((f"constraint {k}", constraint) for k, constraint in enumerate(problem.constraints))
     # CVXPY gives some atoms a finite value outside their domain. These cover the variables' too.
@@ -58,4 +68,17 @@ def _excess(constraint: cp.Constraint, slack: float) -> float:
         sizes = [np.max(size) for size in sizes]
     if all(map(is_discrete, constraint.variables())):
         slack = _WHOLE
-    return float(np.where(residual <= slack * sum(sizes), 0, residual).max())
+    excess = float(np.where(residual <= slack * sum(sizes), 0, residual).max())
+    worst = float(residual.max())
+    # Huge terms that cancel excuse no miss that is visible beside the constraint's own numbers.
+    if not excess and worst > _VISIBLE and 0 < _VISIBLE * _constants(constraint) < worst:
+        return worst
+    return excess
+
+
+def _constants(constraint: cp.Constraint) -> float:
+    """The largest term of a constraint when every variable is zero."""
+    variables = constraint.variables()
+    with preserved(variables):
+        assign({variable: np.zeros(variable.shape) for variable in variables})
+        return max(map(largest_term, constraint.args))

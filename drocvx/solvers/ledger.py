@@ -24,6 +24,7 @@ class Ledger:
         self.best: Verdict | None = None
         self.route = Route()
         self._attempts = [Attempt(Route())]
+        self._multipliers: dict[int, Array] = {}  # the latest
         self.tried: dict[Route, None] = {}
         if minimand(problem).is_nonneg():
             self._attempts.append(Attempt(Route(), lower=0.0, evidence="the sign of the objective"))
@@ -32,6 +33,9 @@ class Ledger:
         """Keep the attempt's bound, and its decision if that is the best yet."""
         self.tried[attempt.route] = None
         self._attempts.append(attempt)
+        self._multipliers = attempt.duals or self._multipliers
+        if self.best and attempt.duals and not self.best.audited:
+            self.best.audit(attempt.duals)
         if attempt.decision is None:
             return
         decision = {
@@ -39,6 +43,8 @@ class Ledger:
             for variable, value in attempt.decision.items()
         }
         infeasible = self._judge(decision, attempt.route)
+        if self.best and self.gap > self.tol:
+            self.best.reject_if_noise()  # or its value would hide better decisions and true bounds
         at_zero = -math.inf < self.bound.lower <= 0 <= self.upper and self.gap > self.tol
         # Solvers leave dust where an entry should be zero. It breaks a constraint whose terms all
         # vanish, and misses an optimum of zero.
@@ -55,6 +61,8 @@ class Ledger:
     def _judge(self, decision: Decision, route: Route, only_if_feasible: bool = False) -> bool:
         """Keep a decision if it is the best, and say whether it is infeasible."""
         verdict = Verdict(self.problem, decision, self.tol)
+        if self._multipliers and verdict.upper < self.upper:
+            verdict.audit(self._multipliers)
         stands_in = not only_if_feasible and (self.best is None or bool(self.best.fault))
         if verdict.upper < self.upper or stands_in:
             self.best, self.route = verdict, route

@@ -18,7 +18,7 @@ from drocvx.ambiguity.wasserstein.least_squares import LeastSquares
 from drocvx.geometry.norms import Norm, WeightedNorm
 from drocvx.modeling.risk import Risk
 from drocvx.solvers.attempt import Attempt, Route
-from drocvx.solvers.newton.blocks import row_blocks
+from drocvx.solvers.newton.blocks import BLOCK, row_blocks
 from drocvx.solvers.newton.terms import free_variable, number
 from drocvx.validation import Array, as_radius
 
@@ -55,7 +55,7 @@ def ridge_route(problem: cp.Problem) -> Attempt | None:
     theta, direction = fit
     direction -= p @ direction if offset is None else 0
     v = p * direction / math.sqrt(p @ direction**2)
-    v /= max(1, np.linalg.norm(v @ X / units) / radius)
+    v /= max(1, np.linalg.norm(ridge.pull(v) / units) / radius)
     decision = {coef: theta.reshape(coef.shape)}
     if intercept is not None:
         decision[intercept] = np.full(intercept.shape, level - centre @ theta)
@@ -123,8 +123,12 @@ class _Ridge:
 
         direction = np.zeros(len(self.p))
         direction[rows] = basis @ (loads / (squares + self._penalty(balance, squares))) / roots
-        pull = self.p * direction
-        return (pull @ self.X - pull.sum() * self.centre) / self.units**2, direction
+        return self.pull(self.p * direction) / self.units**2, direction
+
+    def pull(self, v: Array) -> Array:
+        """`v @ (X - centre)`, with no digits lost to a large centre."""
+        blocks = row_blocks(self.X, 1 + BLOCK // self.X.shape[1])
+        return np.sum([v[rows] @ (block - self.centre) for rows, block in blocks], axis=0)
 
     def _penalty(self, balance: Callable[[Array], float], squares: Array) -> Array:
         """Where the balance `(penalty * ||coef|| / rms)**2` meets the square of the radius."""

@@ -128,6 +128,8 @@ class Model:
             return Outcome(backend.name, ray={v: self._step(v) for v in self.variables})
         duals = self.compiled.unpack(scaled.columns @ point.x, scaled.cost * scaled.rows * point.z)
         lower = program.lower_bound(point) if point.bound is None else point.bound
+        if point.bound is None and scaled.rests_on_rounding(point.z):
+            lower = -math.inf
         return self._outcome(backend.name, scaled.cost * lower + self.compiled.offset, duals)
 
     def solve_through_cvxpy(self, solver: str) -> Outcome:

@@ -11,6 +11,7 @@ import scipy.sparse as sp
 from drocvx.validation import Array
 
 DENSE_ENTRIES = 20_000_000  # above this, the decision's columns are not treated as one dense block
+_FEW = 10  # entries in a column
 _MARGIN = 5.0  # how many times over a residual is charged to the bound
 
 
@@ -51,15 +52,21 @@ class Program:
         return self.cones.zero + self.cones.nonneg
 
     @cached_property
-    def decision_block(self) -> tuple[Array, Array] | None:
-        """The rows that the decision enters, and its dense columns there, if they are small."""
-        columns = self.A[:, self.decision]
-        rows = np.unique(columns.indices)
-        entries = len(rows) * len(self.decision)
-        work = entries * len(self.decision)
-        if not 0 < entries <= DENSE_ENTRIES or work > max(1e7, 2000 * columns.nnz):
-            return None
-        return rows, columns.tocsr()[rows].toarray()
+    def decision_block(self) -> tuple[Array, Array, Array] | None:
+        """The decision's columns, the rows that they enter, and the dense matrix there.
+
+        If that is too large, the columns with few entries are left out, such as a slack's.
+        """
+        counts = np.diff(self.A.indptr)[self.decision]
+        for chosen in (self.decision, self.decision[counts > _FEW]):
+            columns = self.A[:, chosen]
+            rows = np.unique(columns.indices)
+            entries = len(rows) * len(chosen)
+            if 0 < entries <= DENSE_ENTRIES and entries * len(chosen) <= max(
+                1e7, 2000 * columns.nnz
+            ):
+                return chosen, rows, columns.tocsr()[rows].toarray()
+        return None
 
     def lower_bound(self, point: Point, feasibility: bool = False) -> float:
         """Weak duality at the multipliers z, less a charge for their not quite being feasible.
@@ -78,10 +85,10 @@ class Program:
         if self.decision_block is not None:
             # The decision may be far from optimal along a direction that the data barely see. The
             # change of z that cancels the residual does not depend on the decision's basis.
-            rows, columns = self.decision_block
+            chosen, rows, columns = self.decision_block
             weights = _block_rms(z, self.row_block)[rows]
             change = _least_change(
-                weights[:, None] * columns, residual[self.decision], self._noise(z)
+                weights[:, None] * columns, residual[chosen], self._noise(z)[chosen]
             )
             sizes = np.abs(self.b) + abs(self.A) @ reach
             charge += np.abs(weights * change) @ _block_rms(sizes, self.row_block)[rows]
@@ -127,7 +134,7 @@ class Program:
         return _block_rms(x, self.column_block)
 
     def _noise(self, z: Array) -> Array:
-        return 1e-14 * (np.abs(self.c) + abs(self.A).T @ np.abs(z))[self.decision]
+        return 1e-14 * (np.abs(self.c) + abs(self.A).T @ np.abs(z))
 
 
 def _block_rms(values: Array, block: Array) -> Array:

@@ -32,6 +32,14 @@ class Rescaled:
         A = sp.csc_array(sp.diags_array(self.rows) @ A)
         self.program = replace(self.original, c=c / self.cost, A=A, b=self.rows * self.original.b)
 
+    def rests_on_rounding(self, z: Array) -> bool:
+        """Whether multipliers are so large that the rounding errors of a rotation decide the bound.
+
+        Those errors can split two constraints that say the same into two that bind.
+        """
+        gross = abs(self.original.A) @ (abs(self.columns) @ np.ones(len(self.original.c)))
+        return bool(1e-16 * np.abs(self.rows * z) @ gross > 1e-5)
+
     def shrink(self, x: Array) -> bool:
         """Take larger units for the variables that turned out huge, if there are any."""
         sizes = self.program.block_sizes(x)
@@ -91,7 +99,7 @@ def _whitening(program: Program, data_only: bool) -> sp.csc_array | None:
     """
     if program.decision_block is None:
         return None
-    rows, block = program.decision_block
+    chosen, rows, block = program.decision_block
     owner = program.row_block[rows]
     fullest = np.bincount(owner, np.count_nonzero(block, axis=1)).argmax()
     leading = (owner == fullest) | (not data_only)
@@ -103,7 +111,7 @@ def _whitening(program: Program, data_only: bool) -> sp.csc_array | None:
         return None
     stretch = np.ones(len(used))
     stretch[:rank] = values[0] / values[:rank]
-    columns = program.decision[used]
+    columns = chosen[used]
     rotation = sp.eye_array(len(program.c), format="lil")
     rotation[np.ix_(columns, columns)] = basis.T * stretch
     return rotation.tocsc()

@@ -45,6 +45,9 @@ class Coordinates:
         bound, free = order[:rank], np.sort(order[rank:])
         r = r[:rank, np.argsort(order)] * units
         solved = np.linalg.solve(r[:, bound], -np.c_[r[:, free], q[:, :rank].T @ offsets])
+        # What rounding leaves in place of a zero would pass for a weak feature.
+        weights = np.abs(solved[:, :-1]) * units[bound, None]
+        solved[:, :-1][weights < _CANCELLED * weights.max(axis=0, initial=0)] = 0
         origin, basis = np.zeros(len(units)), np.eye(len(units))[:, np.r_[bound, free]]
         basis[bound, rank:], origin[bound] = solved[:, :-1], solved[:, -1]
         gross = np.abs(slopes).sum(axis=1) * np.abs(origin).max() + np.abs(offsets)
