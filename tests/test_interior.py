@@ -127,12 +127,12 @@ def test_reckless_screening_is_undone_without_starting_again(monkeypatch):
     (X, y, _), w, starts, sizes = data(1500), cp.Variable(7), [], []
     follow = path._Path.follow
 
-    def recorded(self, system, shares, infeasibility, screen):
+    def recorded(self, system, shares, infeasibility, wariness):
         (starts if infeasibility == 1 else sizes).append(len(shares))
-        return follow(self, system, shares, infeasibility, screen)
+        return follow(self, system, shares, infeasibility, wariness)
 
     monkeypatch.setattr(path._Path, "follow", recorded)
-    monkeypatch.setattr(screening, "_open_rows", lambda _, samples: np.arange(1500) < 100)
+    monkeypatch.setattr(screening, "_open_rows", lambda *_: np.arange(1500) < 100)
     monkeypatch.setattr(path, "screened", once(path.screened))
     by_hand = cvar(cp.abs(X @ w - y), np.full(1500, 1 / 1500), 0.7)
     risk = dx.worst_case(dx.Absolute(X, y, w), dx.CVaR(tail=0.7))

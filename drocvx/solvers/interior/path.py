@@ -25,7 +25,7 @@ def checkpoints(
     shares /= shares.sum()
     with progress("interior point") as bar:
         path = _Path(tol, system.gap, system.value - 1e10 * system.gap, bar)
-        iterates = path.follow(system, shares, 1.0, screen)
+        iterates = path.follow(system, shares, 1.0, 1.0 if screen else np.inf)
         del system
         yield from iterates
 
@@ -38,7 +38,7 @@ class _Path:
     bar: progress
 
     def follow(
-        self, system: NewtonSystem, shares: Array, infeasibility: float, screen: bool
+        self, system: NewtonSystem, shares: Array, infeasibility: float, wariness: float
     ) -> Iterator[tuple[NewtonSystem, NewtonSystem]]:
         error, checks, stalls, before = 0.0, 0.0, 0, None
         for _ in range(_ITERATIONS):
@@ -65,12 +65,12 @@ class _Path:
             infeasibility *= 1 - min(primal, dual)
             stalls = stalls + 1 if max(primal, dual) < 0.02 else 0
             self.bar.update()
-            worth_screening = screen and 1e-5 * size < gap < 0.3 * size
-            smaller = screened(system, trial, shares) if worth_screening else None
+            worth_screening = wariness < np.inf and 1e-5 * size < gap < 0.3 * size
+            smaller = screened(system, trial, shares, wariness) if worth_screening else None
             before, system = system, trial
             if smaller:
-                yield from self.follow(*smaller, infeasibility, screen)
-                screen = False  # that was no proof, so the wrong samples were set aside
+                yield from self.follow(*smaller, infeasibility, wariness)
+                wariness *= 5  # that was no proof, so the wrong samples were set aside
 
 
 def _corrected_step(

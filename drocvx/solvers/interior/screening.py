@@ -18,10 +18,10 @@ _SAFETY = 1.0  # a settled sample is this many of the last step's moves from a c
 
 
 def screened(
-    before: NewtonSystem, system: NewtonSystem, shares: Array
+    before: NewtonSystem, system: NewtonSystem, shares: Array, wariness: float
 ) -> tuple[NewtonSystem, Array] | None:
     """The system without the samples that the step from `before` shows to be settled, if any."""
-    choices = list(map(_open_rows, before.terms, system.terms))
+    choices = [_open_rows(*pair, wariness * _SAFETY) for pair in zip(before.terms, system.terms)]
     if all(choice is None for choice in choices):
         return None
     program = system.program
@@ -45,18 +45,18 @@ def screened(
     return NewtonSystem(smaller, system.at._replace(z=z, pi=pi)), shares / shares.sum()
 
 
-def _open_rows(before: Samples, samples: Samples) -> Array | None:
+def _open_rows(before: Samples, samples: Samples, safety: float) -> Array | None:
     """A mask of the samples that may yet change piece; None if too few are settled to bother."""
     term, pairs = samples.term, samples.term.pairs
     if term.ball or term.shape[1] < max(_FEWEST, 8 * term.shared.shape[1]):
         return None
     if term.cap:
-        margin, reach = -samples.heights.max(axis=0), _SAFETY * before.rise.max()
+        margin, reach = -samples.heights.max(axis=0), safety * before.rise.max()
     elif len(pairs.first) and len(straight := samples.z[term.straight]):
         nearest, slacks = straight.min(axis=0), np.abs(samples.z)
         runner_up = np.maximum(*pairs.of(slacks)).min(axis=0)
         move = np.abs(np.subtract(*pairs.of(before.rise))).max()
-        margin, reach = runner_up - nearest, np.maximum(_SAFETY * move, 3 * nearest)
+        margin, reach = runner_up - nearest, np.maximum(safety * move, 3 * nearest)
     else:
         return None
     still_open = margin < reach

@@ -40,7 +40,9 @@ def starting_point(program: Program, probe: Array, caution: float) -> Iterate:
             z[:], pi[:] = _under_cap(height, room, mass)
             continue
         headroom = 2 * room
-        if term.level is not None and not program.floors:
+        if term.box and program.pinned:
+            room *= 4  # under a budget the origin is a fit of least variance, which may be far off
+        elif term.level is not None and not program.floors:
             room /= 2  # the adversary's first answer is a good one
         if term.box:
             level = _threshold(height[term.losses], term.box)
