@@ -78,6 +78,7 @@ def certified(*arguments):
 
 def against_a_sort(rng):
     losses = rng.standard_t(3, 1_000_000)
+    dx.evaluate(losses, REWEIGHTING[0])  # a first call mostly waits for fresh memory
     sort = best_time(partial(np.sort, losses))[0]
     heading(f"`evaluate` on 1,000,000 losses (a sort takes {duration(sort)})", "sorts", "weighted")
     for ambiguity in REWEIGHTING:
