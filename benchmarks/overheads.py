@@ -79,10 +79,10 @@ def certified(*arguments):
 def against_a_sort(rng):
     losses = rng.standard_t(3, 1_000_000)
     dx.evaluate(losses, REWEIGHTING[0])  # a first call mostly waits for fresh memory
-    sort = best_time(partial(np.sort, losses))[0]
-    heading(f"`evaluate` on 1,000,000 losses (a sort takes {duration(sort)})", "sorts", "weighted")
+    heading("`evaluate` on 1,000,000 losses", "sorts", "weighted")
     for ambiguity in REWEIGHTING:
         calls = [partial(dx.evaluate, losses, ambiguity, p) for p in [None, rng.random(10**6)]]
+        sort = best_time(partial(np.sort, losses))[0]  # for each row, as the machine's load varies
         row(f"`{ambiguity}`", *(f"{best_time(call, 0.3)[0] / sort:.1f}" for call in calls))
 
 
