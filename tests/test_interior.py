@@ -10,6 +10,8 @@ import pytest
 import drocvx as dx
 from drocvx.losses.linear import RegressionLoss, SmoothProfile
 from drocvx.solvers.interior import path, screening
+from tests.discovery import declare
+from tests.test_architecture import Hyperbola
 
 
 def data(n=150, seed=0):
@@ -36,10 +38,6 @@ LOSSES = {
     dx.Squared: lambda score, y: cp.square(score - y),
     dx.Huber: lambda score, y: cp.huber(score - y),
 }
-
-
-def declare(loss, X, y, w, b):
-    return loss(X, np.sign(y) if loss in (dx.Hinge, dx.Logistic) else y, w, b)
 
 
 def check(problem, by_hand):
@@ -92,30 +90,18 @@ def test_a_euclidean_wasserstein_ball(loss, budget, costs, radius):
         assert not w.value[np.isfinite(costs)].any()
 
 
-class Hyperbola(SmoothProfile):
-    slopes = (-1.0, 1.0)
-    cones = frozenset({"soc"})
-
-    def value(self, u):
-        return np.hypot(u, 1)
-
-    def slope(self, u):
-        return u / np.hypot(u, 1)
-
+class SmoothHyperbola(Hyperbola, SmoothProfile):
     def curvature(self, u):
         return np.hypot(u, 1) ** -3
 
     def conjugate(self, slope):
         return -np.sqrt(1 - slope**2)
 
-    def expression(self, u):
-        return cp.norm(cp.vstack([u, np.ones(u.size)]), axis=0)
-
 
 @pytest.mark.parametrize("ambiguity", SETS, ids=repr)
 def test_a_smooth_profile_of_the_users_own(ambiguity):
     class Charbonnier(RegressionLoss):
-        profile = Hyperbola()
+        profile = SmoothHyperbola()
 
     (X, y, p), w = data(), cp.Variable(7)
     by_hand = SETS[ambiguity](Hyperbola().expression(y - X @ w), p / p.sum())

@@ -8,13 +8,12 @@ from itertools import product
 import cvxpy as cp
 import numpy as np
 
-from drocvx.certificates.feasibility import largest_term, magnitude, violations
+from drocvx.certificates.feasibility import ENTRYWISE, largest_term, magnitude, violations
 from drocvx.cvxpy_internals import assign
 from drocvx.validation import Array
 
 Decision = dict[cp.Variable, Array]
 
-_ROWS = cp.constraints.Inequality | cp.constraints.Equality
 _ROUNDING = 1e-13  # a relative change that float64 arithmetic can cause
 _CANCELLED = 1e-7  # a value counts as at least this share of the terms that add up to it
 _ZERO = 1e-10  # and as zero when both bounds are within this share
@@ -41,7 +40,7 @@ class Verdict:
         self.value, self.fault = math.inf, "a variable is not finite"
         if all(np.isfinite(value).all() for value in decision.values()):
             self.value = self._value_at(decision)
-            broken = self._violations(problem, slack=min(tol / 100, 1e-7))
+            broken = self._violations(slack=min(tol / 100, 1e-7))
             self.fault = next((f"{name} is violated by {broken[name]:.3g}" for name in broken), "")
         self.upper = math.inf if self.fault else self.value
 
@@ -69,7 +68,7 @@ class Verdict:
         gain = sum(
             np.sum(np.abs(duals[c.id]) * np.abs(c.residual))
             for c in self.problem.constraints
-            if isinstance(c, _ROWS) and duals.get(c.id) is not None and not self.fault
+            if isinstance(c, ENTRYWISE) and duals.get(c.id) is not None and not self.fault
         )
         if gain > self.tol * abs(self.value) and gain > self._allowance:
             self._reject(f"small violations of the constraints are worth up to {gain:.3g}")
@@ -90,16 +89,16 @@ class Verdict:
         distance = max(distance - self._digits / 200, 0)  # less the rounding of the value itself
         return distance / max(size, _CANCELLED * self._terms)
 
-    def _violations(self, problem: cp.Problem, slack: float) -> dict[str, float]:
+    def _violations(self, slack: float) -> dict[str, float]:
         """A row whose terms all vanish has no scale, so dust that a solver leaves in place of
         zero is forgiven, if the decision is feasible without it."""
-        broken = violations(problem, slack)
+        broken = violations(self.problem, slack)
         if not broken:
             return broken
         dust = slack * np.clip(largest_entry(self.decision), 1e-4, 1)
         if (worst := max(broken.values())) <= dust:
             assign(snapped(self.decision, min(dust, 10 * worst)))
-            broken = broken if violations(problem, slack) else {}
+            broken = broken if violations(self.problem, slack) else {}
             assign(self.decision)
         return broken
 

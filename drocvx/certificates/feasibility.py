@@ -10,6 +10,7 @@ from drocvx.cvxpy_internals import AffAtom, Pnorm, assign, is_discrete, is_plain
 from drocvx.modeling.risk import Risk
 from drocvx.validation import Array
 
+ENTRYWISE = cp.constraints.Inequality | cp.constraints.Equality  # a residual for each entry
 _HOMOGENEOUS = (cp.abs, cp.maximum, cp.minimum, cp.max, cp.min, cp.norm1, cp.norm_inf, Pnorm)
 _WHOLE = 1e-14  # arithmetic on whole numbers leaves nothing but rounding
 _VISIBLE = 1e-4  # a share of a constraint's constants, or of one if they are smaller
@@ -64,7 +65,7 @@ def _excess(constraint: cp.Constraint, slack: float) -> float:
     if not np.isfinite(residual).all():
         return math.inf
     sizes = [magnitude(argument) for argument in constraint.args]
-    if not isinstance(constraint, cp.constraints.Inequality | cp.constraints.Equality):
+    if not isinstance(constraint, ENTRYWISE):
         sizes = [np.max(size) for size in sizes]
     if all(map(is_discrete, constraint.variables())):
         slack = _WHOLE

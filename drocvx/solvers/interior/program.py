@@ -1,6 +1,7 @@
 """Assemble what the reader found into matrices."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, count
@@ -51,8 +52,7 @@ class Program:
     @cached_property
     def _parts(self) -> list[tuple[slice, tuple[int, ...]]]:
         shapes = [(len(self.offsets) - 1,), *(term.shape for term in self.terms)]
-        ends = list(accumulate(map(math.prod, shapes), initial=0))
-        return list(zip(map(slice, ends, ends[1:]), shapes))
+        return list(zip(_end_to_end(map(math.prod, shapes)), shapes))
 
 
 class Layout:
@@ -72,8 +72,8 @@ class Layout:
         maps += [a for _, summand in owned for form in _forms(summand) for a in form.maps]
         used = dict.fromkeys([*variables, *(v for affine in maps for v in affine.blocks)])
         order = [*(v for v in used if v not in last), *last]
-        ends = list(accumulate((variable.size for variable in order), initial=0))
-        self.columns, self.width = dict(zip(order, map(slice, ends, ends[1:]))), ends[-1]
+        self.columns = dict(zip(order, _end_to_end(variable.size for variable in order)))
+        self.width = self.columns[order[-1]].stop
         self._refuse_sparse(functions + reader.equations, [summand for _, summand in owned])
 
         self.equations = self._rows(reader.equations)
@@ -112,9 +112,9 @@ class Layout:
         return design
 
     def _rows(self, functions: list[Function]) -> tuple[Array, Array]:
-        ends = list(accumulate((function.size for function in functions), initial=0))
-        slopes, offsets = np.zeros((ends[-1], self.width)), np.empty(ends[-1])
-        for function, rows in zip(functions, map(slice, ends, ends[1:])):
+        sizes = [function.size for function in functions]
+        slopes, offsets = np.zeros((sum(sizes), self.width)), np.empty(sum(sizes))
+        for function, rows in zip(functions, _end_to_end(sizes)):
             offsets[rows] = function.affine.constant
             for variable, block in function.affine.blocks.items():
                 slopes[rows, self.columns[variable]] = block
@@ -154,6 +154,11 @@ class Layout:
             inner_offset=offsets[pieces:],
             pairs=Pairs(linear, inner, len(own)),
         )
+
+
+def _end_to_end(sizes: Iterable[int]) -> list[slice]:
+    ends = list(accumulate(sizes, initial=0))
+    return list(map(slice, ends, ends[1:]))
 
 
 def _forms(summand: Summand) -> list[Form]:
